@@ -1,0 +1,170 @@
+package tokenbucket
+
+import (
+	"context"
+	"encoding/binary"
+	"hash/maphash"
+	"math/bits"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Memory is a [Store] in this process. It holds at most a set number of
+// buckets, and the price of that bound is exactness: past it, buckets are
+// dropped, and a dropped bucket is a full one. Those nearest to full go first,
+// roughly, and banned ones last, so a spray of new keys does not free a drained one.
+//
+// It can also stand in front of a remote store: see [Memory.Remember].
+type Memory struct {
+	shards [shardCount]shard
+	seed   maphash.Seed
+	now    func() int64
+
+	maxKeys atomic.Int64
+	held    atomic.Int64
+	evicted atomic.Uint64
+	stop    context.CancelFunc
+}
+
+// A shardSet has a bit for each shard.
+type shardSet uint64
+
+const shardCount = 64
+
+type shard struct {
+	mu      sync.Mutex
+	buckets table
+	slots   map[Key]leases
+	_       [16]byte // a cache line to each shard
+}
+
+// NewMemory returns a store of at most maxKeys buckets. Close it when done.
+func NewMemory(maxKeys int) *Memory {
+	// Counting from the start keeps steps of the wall clock out.
+	start := time.Now()
+	epoch := start.UnixMicro()
+	return newMemory(maxKeys, func() int64 { return epoch + time.Since(start).Microseconds() })
+}
+
+func newMemory(maxKeys int, now func() int64) *Memory {
+	ctx, stop := context.WithCancel(context.Background())
+	m := &Memory{seed: maphash.MakeSeed(), now: now, stop: stop}
+	m.SetMaxKeys(maxKeys)
+	go m.sweepUntil(ctx.Done())
+	return m
+}
+
+// Close stops the goroutine that frees expired buckets.
+func (m *Memory) Close() { m.stop() }
+
+// Len returns the number of buckets held.
+func (m *Memory) Len() int { return int(m.held.Load()) }
+
+// Apply implements [Store]. It fails only for an invalid op.
+func (m *Memory) Apply(_ context.Context, ops []Op, results []Result) error {
+	for i := range ops {
+		if err := ops[i].Validate(); err != nil {
+			clear(results)
+			return err
+		}
+	}
+	var room [8]fingerprint
+	prints, locked := m.lock(ops, room[:0])
+	now := m.now()
+
+	admitted := true
+	for i := 0; i < len(ops) && len(ops) > 1 && admitted; i++ {
+		admitted = !m.rehearse(&ops[i], prints[i], now).Refuses(&ops[i])
+	}
+	added := 0
+	for i := range ops {
+		op, shard := &ops[i], m.shard(prints[i])
+		if op.Kind.OnSlots() {
+			results[i] = shard.applyToSlots(op, now, admitted)
+			continue
+		}
+		found := shard.buckets.find(prints[i])
+		bucket, verdict := op.Step(found.state(), now, admitted)
+		if bucket != found.state() {
+			added += shard.keep(prints[i], found, op, bucket, decidedHere)
+		}
+		results[i] = op.Result(verdict, bucket, now)
+	}
+	m.unlock(locked)
+	m.account(added)
+	return nil
+}
+
+// rehearse answers op as if its request were refused, and changes nothing: it
+// starts no ban.
+func (m *Memory) rehearse(op *Op, f fingerprint, now int64) Result {
+	shard := m.shard(f)
+	switch op.Kind {
+	case Acquire:
+		return shard.applyToSlots(op, now, false)
+	case Take, Check:
+		harmless := *op
+		harmless.Ban = 0
+		bucket, verdict := harmless.Step(shard.buckets.find(f).state(), now, false)
+		return op.Result(verdict, bucket, now)
+	default:
+		return Result{Verdict: Withheld}
+	}
+}
+
+// state takes a nil entry for a full bucket.
+func (e *entry) state() Bucket {
+	if e == nil {
+		return Bucket{}
+	}
+	return e.bucket
+}
+
+// keep replaces found, which may be nil, and returns the change in buckets held.
+func (s *shard) keep(f fingerprint, found *entry, op *Op, b Bucket, from origin) (added int) {
+	if b.Used == 0 && b.BanFor == 0 {
+		if s.buckets.remove(f) {
+			return -1
+		}
+		return 0
+	}
+	if found == nil {
+		found, added = s.buckets.insert(f), 1
+	}
+	found.bucket, found.expires, found.origin = b, op.expiry(b), from
+	return added
+}
+
+func (m *Memory) fingerprint(key *Key) fingerprint {
+	return fingerprint{
+		hash:  maphash.String(m.seed, key.Zone) ^ maphash.Bytes(m.seed, key.ID[:]) | shardCount,
+		check: binary.LittleEndian.Uint32(key.ID[:]),
+	}
+}
+
+// shard uses the hash's low bits, and a table its high ones.
+func (m *Memory) shard(f fingerprint) *shard { return &m.shards[f.hash%shardCount] }
+
+// lock appends the fingerprints of ops to prints, and locks their shards, in
+// ascending order so that two requests cannot deadlock.
+func (m *Memory) lock(ops []Op, prints []fingerprint) ([]fingerprint, shardSet) {
+	var set shardSet
+	for i := range ops {
+		f := m.fingerprint(&ops[i].Key)
+		prints = append(prints, f)
+		set |= 1 << (f.hash % shardCount)
+	}
+	for rest := uint64(set); rest != 0; rest &= rest - 1 {
+		m.shards[bits.TrailingZeros64(rest)].mu.Lock()
+	}
+	return prints, set
+}
+
+func (m *Memory) unlock(set shardSet) {
+	for rest := uint64(set); rest != 0; rest &= rest - 1 {
+		m.shards[bits.TrailingZeros64(rest)].mu.Unlock()
+	}
+}
+
+var _ Store = (*Memory)(nil)

@@ -1,0 +1,119 @@
+package tokenbucket
+
+import (
+	"errors"
+	"fmt"
+	"math/big"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// maxText keeps the work small when the text comes from a request.
+const maxText = 100
+
+var (
+	limitSyntax = regexp.MustCompile(`(?i)^(\d[\d_]*(?:\.\d+)?|\.\d+)\s*(?:r|reqs?|requests?)?\s*(?:/|\sper\s)\s*(.+?)(?:,?\s+burst\s*[ =]\s*(\d[\d_]*))?$`)
+	termSyntax  = regexp.MustCompile(`^(\d+(?:\.\d+)?|\.\d+)?\s*(\pL+)\s*`)
+	digitComma  = regexp.MustCompile(`\d,\d`)
+
+	units = map[string]time.Duration{
+		"ns": time.Nanosecond, "us": time.Microsecond, "µs": time.Microsecond,
+		"ms": time.Millisecond, "msec": time.Millisecond, "millisecond": time.Millisecond,
+		"s": time.Second, "sec": time.Second, "second": time.Second,
+		"m": time.Minute, "min": time.Minute, "minute": time.Minute,
+		"h": time.Hour, "hr": time.Hour, "hour": time.Hour,
+		"d": day, "day": day,
+		"w": 7 * day, "wk": 7 * day, "week": 7 * day,
+		"y": year, "yr": year, "year": year,
+	}
+)
+
+// ParseLimit reads a rate, and perhaps a burst: "10/s", "100 per minute",
+// "5/15m", "0.5/s", nginx's "10r/s", "1000/h burst 200". Without a burst, the
+// bucket holds the written count, rounded up.
+func ParseLimit(text string) (Limit, error) {
+	text = strings.TrimSpace(text)
+	if len(text) > maxText {
+		return Limit{}, fmt.Errorf("a rate has at most %d characters", maxText)
+	}
+	if digitComma.MatchString(text) {
+		return Limit{}, fmt.Errorf("the comma in %q could mark thousands or decimals: write 1000/h or 1.5/s", text)
+	}
+	match := limitSyntax.FindStringSubmatch(text)
+	if match == nil {
+		return Limit{}, fmt.Errorf("%q is not a rate: write <count>/<period>, such as 100/m or 5/15m", text)
+	}
+	period, err := ParseDuration(match[2])
+	if err != nil {
+		return Limit{}, fmt.Errorf("in the rate %q, %w", text, err)
+	}
+
+	// A fraction becomes a whole count in a longer period: 2.5/s is 5/2s.
+	written, _ := new(big.Rat).SetString(strings.ReplaceAll(match[1], "_", ""))
+	count := written.Num()
+	window := new(big.Int).Mul(written.Denom(), big.NewInt(int64(period)))
+	burst := new(big.Int).Quo(count, written.Denom())
+	if !written.IsInt() {
+		burst.Add(burst, big.NewInt(1))
+	}
+	if match[3] != "" {
+		burst.SetString(strings.ReplaceAll(match[3], "_", ""), 10)
+	}
+	if !count.IsInt64() || !window.IsInt64() || !burst.IsInt64() {
+		return Limit{}, fmt.Errorf("the rate %q has too many digits", text)
+	}
+	return NewLimit(count.Int64(), time.Duration(window.Int64()), burst.Int64())
+}
+
+// ParseDuration reads a time as people write it, in any letter case: "90s",
+// "1h30m", "15 min", "Hour", "2 days". A year is 365 days.
+func ParseDuration(text string) (time.Duration, error) {
+	text = strings.TrimSpace(text)
+	malformed := fmt.Errorf("%q is not a duration: write a number and a unit, such as 500ms, 30s, 15m, 1h or 7d", text)
+	if text == "" || len(text) > maxText {
+		return 0, malformed
+	}
+	total := new(big.Rat)
+	for rest := text; rest != ""; {
+		term := termSyntax.FindStringSubmatch(rest)
+		if term == nil || term[1] == "" && term[0] != text {
+			return 0, malformed
+		}
+		rest = rest[len(term[0]):]
+
+		name := strings.ToLower(term[2])
+		if len(name) > 2 {
+			name = strings.TrimSuffix(name, "s")
+		}
+		switch {
+		case term[2] == "M":
+			return 0, errors.New(`"M" could mean a minute or a month: write m, or 30d`)
+		case name == "mo" || name == "month":
+			return 0, errors.New("months differ in length: write 30d")
+		case units[name] == 0:
+			return 0, malformed
+		}
+		amount := big.NewRat(1, 1)
+		if term[1] != "" {
+			amount.SetString(term[1])
+		}
+		total.Add(total, amount.Mul(amount, big.NewRat(int64(units[name]), 1)))
+	}
+	nanos := new(big.Int).Quo(total.Num(), total.Denom())
+	if !nanos.IsInt64() {
+		return 0, fmt.Errorf("%q is too long a time", text)
+	}
+	return time.Duration(nanos.Int64()), nil
+}
+
+// FormatDuration writes d in the largest unit that divides it, such as "90s" or "7d".
+func FormatDuration(d time.Duration) string {
+	for _, name := range []string{"d", "h", "m", "s", "ms", "us"} {
+		if d != 0 && d%units[name] == 0 {
+			return strconv.FormatInt(int64(d/units[name]), 10) + name
+		}
+	}
+	return d.String()
+}

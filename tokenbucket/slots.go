@@ -1,0 +1,51 @@
+package tokenbucket
+
+import "maps"
+
+// leases maps each holder of a slot to the instant when its lease ends.
+type leases map[uint64]int64
+
+func (l leases) dropExpired(now int64) {
+	maps.DeleteFunc(l, func(_ uint64, ends int64) bool { return ends <= now })
+}
+
+func (s *shard) applyToSlots(op *Op, now int64, admitted bool) Result {
+	held, verdict := s.slots[op.Key], Granted
+	if op.Kind == Acquire {
+		if len(held) >= op.Slots {
+			held.dropExpired(now)
+		}
+		if len(held) >= op.Slots {
+			verdict = NoSlot
+		} else if !admitted {
+			verdict = Withheld
+		}
+	}
+	switch {
+	case op.Kind == Release:
+		delete(held, op.Holder)
+		if len(held) == 0 {
+			delete(s.slots, op.Key)
+		}
+	case verdict == Granted:
+		if s.slots == nil {
+			s.slots = map[Key]leases{}
+		}
+		if held == nil {
+			held = leases{}
+			s.slots[op.Key] = held
+		}
+		held[op.Holder] = now + Lease.Microseconds()
+	}
+	return Result{Verdict: verdict, Used: float64(len(held))}
+}
+
+func (s *shard) sweepSlots(now int64) {
+	maps.DeleteFunc(s.slots, func(_ Key, held leases) bool {
+		held.dropExpired(now)
+		return len(held) == 0
+	})
+	if len(s.slots) == 0 {
+		s.slots = nil // a map never shrinks
+	}
+}
