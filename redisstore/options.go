@@ -1,0 +1,78 @@
+package redisstore
+
+import (
+	"crypto/tls"
+	"time"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+// The defaults of [Options].
+const (
+	DefaultPrefix  = "rl:"
+	DefaultTimeout = 100 * time.Millisecond
+)
+
+// Options say where Redis is. Only URL is required.
+type Options struct {
+	// URL is redis://[user:password@]host[:port][/db], the same with rediss://
+	// for TLS, unix:///path[?db=n], or just host:port.
+	URL string
+	// Cluster says that URL is a node of a Redis Cluster.
+	Cluster bool
+	// SentinelMaster says that URL is a sentinel, and names the master that it watches.
+	SentinelMaster string
+	// MoreAddrs are further cluster nodes or sentinels, as host:port.
+	MoreAddrs []string
+
+	// Credentials is called for each new connection, so a password may rotate.
+	// What it leaves empty comes from the URL.
+	Credentials func() (username, password string)
+	// SentinelCredentials are for the sentinels themselves.
+	SentinelCredentials func() (username, password string)
+	// TLS turns TLS on whatever the URL's scheme.
+	TLS *tls.Config
+
+	// Prefix starts every key. It may not hold braces.
+	Prefix string
+	// Timeout is the longest that Apply waits, queueing included. A request can
+	// wait for the batch before its own, so allow over two round trips.
+	Timeout time.Duration
+
+	Hooks Hooks
+}
+
+// Hooks tell what the store sees. Any may be nil. They hold up a node's
+// requests while they run, and must not call the store.
+type Hooks struct {
+	// Reported gives each result before its caller has it, in the order that Redis
+	// ran the ops. The op was sent age ago.
+	Reported func(op *tokenbucket.Op, result tokenbucket.Result, age time.Duration)
+	// RoundTrip gives the time that each batch took.
+	RoundTrip func(time.Duration)
+	// Failed marks each failure that is held against a node, a probe's too.
+	Failed func()
+	// HealthChanged marks a node going down or coming back, and each new fix meanwhile.
+	HealthChanged func(Health)
+	// Misconfigured gives a mistake that takes no node down.
+	Misconfigured func(Problem)
+}
+
+func (h Hooks) withDefaults() Hooks {
+	if h.Reported == nil {
+		h.Reported = func(*tokenbucket.Op, tokenbucket.Result, time.Duration) {}
+	}
+	if h.RoundTrip == nil {
+		h.RoundTrip = func(time.Duration) {}
+	}
+	if h.Failed == nil {
+		h.Failed = func() {}
+	}
+	if h.HealthChanged == nil {
+		h.HealthChanged = func(Health) {}
+	}
+	if h.Misconfigured == nil {
+		h.Misconfigured = func(Problem) {}
+	}
+	return h
+}
