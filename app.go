@@ -1,0 +1,160 @@
+package ratelimit
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/instance"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/keys"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/limiter"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/routes"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/telemetry"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/zone"
+)
+
+func init() { caddy.RegisterModule(App{}) }
+
+// App says where the buckets of all `rate_limit` handlers live. It is optional:
+// without it, they live in this process. A reload keeps them.
+type App struct {
+	// The Redis through which instances share their limits.
+	Redis *Redis `json:"redis,omitempty"`
+
+	// Who decides when Redis does not answer: `local` (this process, carrying on
+	// from what Redis last reported), `allow`, or `deny` (503). A zone can have
+	// its own. Default: `local`.
+	Fallback string `json:"fallback,omitempty"`
+
+	// The most buckets that this process holds, at up to 80 bytes each. Past it,
+	// those nearest to full are dropped. With Redis, it bounds what the fallback
+	// and remembered refusals know. Default: 1000000.
+	MaxKeys int `json:"max_keys,omitempty"`
+
+	config   *instance.Config
+	fallback limiter.Fallback
+	advisor  *keys.Advisor
+	refusals *telemetry.RefusalLog
+	checked  map[*caddyhttp.Server]bool
+}
+
+// CaddyModule returns the Caddy module information.
+func (App) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{
+		ID:  "rate_limit",
+		New: func() caddy.Module { return new(App) },
+	}
+}
+
+// Provision checks the config. It does not touch the network.
+func (a *App) Provision(ctx caddy.Context) (err error) {
+	if a.fallback, err = parseFallback(a.Fallback, limiter.FallbackLocal); err != nil {
+		return err
+	}
+	if a.MaxKeys < 0 {
+		return fmt.Errorf("max_keys: %d is not a number of buckets: use 1 or more", a.MaxKeys)
+	}
+	redis, settings, err := a.Redis.options()
+	if err == nil {
+		a.config, err = instance.Open(redis, settings, cmp.Or(a.MaxKeys, instance.DefaultMaxKeys), ctx.Logger())
+	}
+	if err != nil {
+		return fmt.Errorf("redis: %w", err)
+	}
+	a.advisor = keys.NewAdvisor(ctx.Logger())
+	a.checked = map[*caddyhttp.Server]bool{}
+	return ctx.GetMetricsRegistry().Register(instance.Collector())
+}
+
+// Start connects to Redis in the background, so it succeeds with Redis down.
+func (a *App) Start() error {
+	a.config.Start()
+	return nil
+}
+
+// Stop leaves the work to Cleanup, which a refused config gets too.
+func (*App) Stop() error { return nil }
+
+// Cleanup gives up the config's share of the connections.
+func (a *App) Cleanup() error {
+	if a.config == nil {
+		return nil
+	}
+	return a.config.Close()
+}
+
+// welcome does what needs a handler's context, for the first handler of the
+// config and the first of each server.
+func (a *App) welcome(ctx caddy.Context) error {
+	if a.refusals == nil {
+		events, err := ctx.App("events")
+		if err != nil {
+			return err
+		}
+		a.refusals = telemetry.NewRefusalLog(ctx.Logger(), instance.Emit)
+		a.config.Emit = telemetry.Emitter(ctx, events.(*caddyevents.App))
+	}
+
+	server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if !ok || a.checked[server] {
+		return nil
+	}
+	a.checked[server] = true
+	warnings, err := routes.Check(server, readsOf)
+	for _, warning := range warnings {
+		a.config.Logger.Warn(warning)
+	}
+	return err
+}
+
+// readsOf lists the placeholders that a handler's zones depend on.
+func readsOf(handler caddyhttp.MiddlewareHandler) (reads []routes.Read) {
+	h, ours := handler.(*Handler)
+	if !ours {
+		return nil
+	}
+	for _, name := range slices.Sorted(maps.Keys(h.Zones)) {
+		z := h.Zones[name]
+		for _, use := range [][2]string{{"key", z.Key}, {"override", z.Override}, {"cost", string(z.Cost)}} {
+			for _, placeholder := range keys.Names(use[1]) {
+				reads = append(reads, routes.Read{
+					Zone: name, Option: use[0], Placeholder: placeholder, Match: z.MatcherSetsRaw, Trusted: use[0] == "override",
+				})
+			}
+		}
+	}
+	return reads
+}
+
+// register returns the one zone of this name.
+func (a *App) register(name string, config *Zone) (*zone.Zone, error) {
+	z, err := config.compile(name, a.fallback, a.advisor)
+	if err != nil {
+		return nil, err
+	}
+	known := a.config.Zones[name]
+	if known == nil {
+		z.SetLogger(a.config.Logger)
+		a.config.AddZone(z)
+		return z, nil
+	}
+	first, second := known.Settings(), z.Settings()
+	for _, option := range slices.Concat(slices.Sorted(maps.Keys(first)), slices.Sorted(maps.Keys(second))) {
+		if first[option] != second[option] {
+			return nil, fmt.Errorf("zone %q is defined twice, with %s %q and %q: zones of one name share their buckets, so make them agree or rename one",
+				name, option, cmp.Or(first[option], "unset"), cmp.Or(second[option], "unset"))
+		}
+	}
+	return known, nil
+}
+
+var (
+	_ caddy.App          = (*App)(nil)
+	_ caddy.Provisioner  = (*App)(nil)
+	_ caddy.CleanerUpper = (*App)(nil)
+)

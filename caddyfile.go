@@ -1,0 +1,277 @@
+package ratelimit
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/keys"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/limiter"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/syntax"
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+func init() {
+	httpcaddyfile.RegisterHandlerDirective("rate_limit", func(h httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
+		handler := new(Handler)
+		return handler, handler.UnmarshalCaddyfile(h.Dispenser)
+	})
+	httpcaddyfile.RegisterDirectiveOrder("rate_limit", httpcaddyfile.Before, "basic_auth")
+}
+
+const directiveUsage = "write `rate_limit [<matcher>] <name> <rate>`, such as `rate_limit api 100/m`, or a block with `zone <name> { ... }` in it"
+
+// UnmarshalCaddyfile reads the directive, in either form:
+//
+//	rate_limit [<matcher>] <name> <rate> [{
+//		<zone options, and the directive's>
+//	}]
+//
+//	rate_limit [<matcher>] {
+//		zone <name> {
+//			<zone options>
+//		}
+//		<the directive's options>
+//	}
+//
+// The options are those of [Handler] and of [Zone], where `rate <count>/<period>`
+// or `events` stands for `max_events`.
+func (h *Handler) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
+	d.Next()
+	place := syntax.Here(d)
+	h.Zones = Zones{}
+
+	var err error
+	if args := d.RemainingArgs(); len(args) > 0 {
+		err = h.parseOneZone(d, args)
+	} else {
+		err = h.parseZones(d)
+	}
+	if err != nil {
+		return err
+	}
+	if len(h.Zones) == 0 {
+		return place(errors.New("rate_limit has no zone: " + directiveUsage))
+	}
+	if _, err := h.replyStyle(); err != nil {
+		return place(fmt.Errorf("rate_limit: %w", err))
+	}
+	return nil
+}
+
+func (h *Handler) parseOneZone(d *caddyfile.Dispenser, args []string) error {
+	if _, err := tokenbucket.ParseLimit(strings.Join(args, " ")); err == nil || strings.Contains(args[0], "/") {
+		return d.Errf("rate_limit: the zone has no name: write `rate_limit <name> %s`", strings.Join(args, " "))
+	}
+	if len(args) > 1 && strings.IndexAny(args[1], "/@*") == 0 {
+		return d.Errf("rate_limit: the matcher goes first: %s", directiveUsage)
+	}
+	draft := zoneDraft{name: args[0], defaultKey: "{" + keys.ClientIP + "}"}
+	if len(args) > 1 {
+		if err := draft.setRate(args[1:]); err != nil {
+			return d.Errf("zone %q: %v", draft.name, err)
+		}
+	}
+	return h.parseZone(d, &draft, h.options(), "belongs in the form with no name after rate_limit")
+}
+
+func (h *Handler) parseZones(d *caddyfile.Dispenser) error {
+	zone := syntax.Option{Usage: "zone <name> { ... }", Repeatable: true, Segment: func(d *caddyfile.Dispenser) error {
+		args := d.RemainingArgs()
+		if len(args) != 1 {
+			return d.Err("rate_limit: a zone takes one name, and its options in a block: write `zone <name> { ... }`")
+		}
+		if h.Zones[args[0]] != nil {
+			return d.Errf("zone %q is given twice in one rate_limit: rename one", args[0])
+		}
+		return h.parseZone(d, &zoneDraft{name: args[0]}, nil, "cannot be inside another")
+	}}
+	return syntax.Block{
+		Subject:   "rate_limit",
+		Options:   append([]syntax.Option{zone}, h.options()...),
+		Elsewhere: elsewhere(new(zoneDraft).options(), "belongs to a zone: "+directiveUsage),
+	}.Parse(d)
+}
+
+// parseZone reads a zone's block, which in the one-zone form has more options.
+func (h *Handler) parseZone(d *caddyfile.Dispenser, draft *zoneDraft, more []syntax.Option, nestedZone string) error {
+	place := syntax.Here(d)
+	block := syntax.Block{
+		Subject:   fmt.Sprintf("zone %q", draft.name),
+		Options:   append(draft.options(), more...),
+		Elsewhere: elsewhere(h.options(), "belongs to the directive: put it outside the zone"),
+	}
+	block.Elsewhere["zone"] = nestedZone
+	block.Elsewhere["max_events"] = "is the name in JSON: here, write `events <n>`"
+	if err := block.Parse(d); err != nil {
+		return err
+	}
+	zone, err := draft.finish()
+	if err != nil {
+		return place(fmt.Errorf("%s: %w", block.Subject, err))
+	}
+	// Provision checks it again, but only here can an error have its line.
+	if _, err := zone.compile(draft.name, limiter.FallbackLocal, nil); err != nil {
+		return place(err)
+	}
+	h.Zones[draft.name] = zone
+	return nil
+}
+
+// elsewhere says where these options belong, and where the global ones do.
+func elsewhere(options []syntax.Option, where string) map[string]string {
+	places := map[string]string{}
+	for _, name := range []string{"redis", "max_keys"} {
+		places[name] = "belongs in the rate_limit global option, at the top of the Caddyfile"
+	}
+	for _, name := range syntax.Names(options) {
+		places[name] = where
+	}
+	return places
+}
+
+func (h *Handler) options() []syntax.Option {
+	return []syntax.Option{
+		{Usage: "headers ietf|x-ratelimit|off ...", Args: syntax.List(&h.Headers)},
+		{Usage: "message <text>", Args: syntax.Text(&h.Message)},
+		{Usage: "jitter <fraction>", Args: h.setJitter},
+		{Usage: "log_key", Args: syntax.Flag(&h.LogKey)},
+		{Usage: "disable_metrics", Args: syntax.Flag(&h.DisableMetrics)},
+		{Usage: "sweep_interval <duration>", Args: syntax.Duration(&h.SweepInterval)},
+		{Usage: "distributed", Segment: h.parseDistributed},
+		{Usage: "storage <module>", Segment: h.parseStorage},
+	}
+}
+
+func (h *Handler) setJitter(args []string) (err error) {
+	if len(args) != 1 {
+		return syntax.ErrUsage
+	}
+	number, percent := strings.CutSuffix(args[0], "%")
+	if h.Jitter, err = strconv.ParseFloat(number, 64); err != nil {
+		return fmt.Errorf("%q is not a fraction: write 0.2 for up to 20%% more", args[0])
+	}
+	if percent {
+		h.Jitter /= 100
+	}
+	return nil
+}
+
+func (h *Handler) parseDistributed(d *caddyfile.Dispenser) error {
+	if d.NextArg() {
+		return d.Err("rate_limit: distributed takes no arguments")
+	}
+	h.Distributed = json.RawMessage("{}")
+	ignored := syntax.Duration(new(caddy.Duration))
+	return syntax.Block{Subject: "distributed", Options: []syntax.Option{
+		{Usage: "read_interval <duration>", Args: ignored},
+		{Usage: "write_interval <duration>", Args: ignored},
+		{Usage: "purge_age <duration>", Args: ignored},
+	}}.Parse(d)
+}
+
+// parseStorage skips the module's options: it need not be in the build, and they may be secret.
+func (h *Handler) parseStorage(d *caddyfile.Dispenser) error {
+	if !d.NextArg() {
+		return d.Err("rate_limit: storage: write `storage <module>`, or remove it: it has no effect")
+	}
+	h.Storage = caddyconfig.JSON(map[string]string{"module": d.Val()}, nil)
+	d.NextSegment()
+	return nil
+}
+
+// A zoneDraft holds what the Caddyfile can say in two ways until both are known.
+type zoneDraft struct {
+	Zone
+	name       string
+	defaultKey string
+	rate       tokenbucket.Limit
+	// rateHasBurst says that the burst was written with the rate.
+	rateHasBurst bool
+}
+
+func (z *zoneDraft) options() []syntax.Option {
+	prefix := func(into *int) func([]string) error {
+		return func(args []string) error {
+			return syntax.Count(func(n int) { *into = n })(strings.Fields(strings.TrimPrefix(strings.Join(args, " "), "/")))
+		}
+	}
+	return []syntax.Option{
+		{Usage: "match { <matchers> }", Repeatable: true, Segment: z.parseMatch},
+		{Usage: "key <text with placeholders>", Args: syntax.Text(&z.Key)},
+		{Usage: "rate <count>/<period>", Args: z.setRate},
+		{Usage: "events <n>", Args: syntax.Positive(func(n int) { z.MaxEvents = int64(n) })},
+		{Usage: "window <duration>", Args: syntax.Duration(&z.Window)},
+		{Usage: "burst <n>", Args: syntax.Count(func(n int) { z.Burst = new(int64(n)) })},
+		{Usage: "ipv4_prefix <bits>", Args: prefix(&z.IPv4Prefix)},
+		{Usage: "ipv6_prefix <bits>", Args: prefix(&z.IPv6Prefix)},
+		{Usage: "fallback local|allow|deny", Args: syntax.Text(&z.Fallback)},
+		{Usage: "override <placeholder>", Args: syntax.Text(&z.Override)},
+		{Usage: "cost <n or placeholder>", Args: syntax.Text(&z.Cost)},
+		{Usage: "cost_header <name>", Args: syntax.Text(&z.CostHeader)},
+		{Usage: "count_status <codes...>", Args: syntax.List(&z.CountStatus)},
+		{Usage: "ban <duration>", Args: syntax.Duration(&z.Ban)},
+		{Usage: "delay <duration>", Args: syntax.Duration(&z.Delay)},
+		{Usage: "max_concurrent <n>", Args: syntax.Count(func(n int) { z.MaxConcurrent = &n })},
+		{Usage: "dry_run", Args: syntax.Flag(&z.DryRun)},
+		{Usage: "eventual", Args: syntax.Flag(&z.Eventual)},
+		{Usage: "status <code>", Args: syntax.Positive(func(n int) { z.Status = n })},
+	}
+}
+
+func (z *zoneDraft) parseMatch(d *caddyfile.Dispenser) error {
+	place := syntax.Here(d)
+	set, err := caddyhttp.ParseCaddyfileNestedMatcherSet(d)
+	if err != nil {
+		return fmt.Errorf("zone %q: match takes matchers by name, such as `match path /api/*`: %w", z.name, err)
+	}
+	if len(set) == 0 {
+		return place(fmt.Errorf("zone %q: match is empty: put matchers in it, or remove it", z.name))
+	}
+	z.MatcherSetsRaw = append(z.MatcherSetsRaw, set)
+	return nil
+}
+
+func (z *zoneDraft) setRate(args []string) (err error) {
+	if z.rate != (tokenbucket.Limit{}) {
+		return errors.New("there is a rate after the zone's name already: keep one")
+	}
+	if len(args) == 0 {
+		return syntax.ErrUsage
+	}
+	z.rate, err = tokenbucket.ParseLimit(strings.Join(args, " "))
+	z.rateHasBurst = slices.ContainsFunc(args, func(arg string) bool { return strings.Contains(strings.ToLower(arg), "burst") })
+	return err
+}
+
+func (z *zoneDraft) finish() (*Zone, error) {
+	z.Key = cmp.Or(z.Key, z.defaultKey)
+	switch {
+	case z.rate == tokenbucket.Limit{}:
+		if z.MaxEvents == 0 && z.Window != 0 {
+			return nil, errors.New("events is missing: give the number of requests in the window")
+		}
+		return &z.Zone, nil
+	case z.MaxEvents != 0 || z.Window != 0:
+		return nil, errors.New("a rate, and events with window, say the same thing: keep one")
+	case z.rateHasBurst && z.Burst != nil:
+		return nil, errors.New("burst is given twice: keep one")
+	}
+	z.MaxEvents, z.Window = z.rate.Count(), caddy.Duration(z.rate.Period())
+	if z.Burst == nil && z.rate.Burst() != z.rate.Count() {
+		z.Burst = new(z.rate.Burst())
+	}
+	return &z.Zone, nil
+}
+
+var _ caddyfile.Unmarshaler = (*Handler)(nil)

@@ -1,0 +1,11 @@
+// Command caddy is Caddy with its standard modules and the rate limiter.
+package main
+
+import (
+	caddycmd "github.com/caddyserver/caddy/v2/cmd"
+	_ "github.com/caddyserver/caddy/v2/modules/standard"
+
+	_ "github.com/caddy-redis-ratelimit/ratelimit"
+)
+
+func main() { caddycmd.Main() }

@@ -1,0 +1,134 @@
+// Package admin lets an operator see who is limited, and unblock or ban them:
+// through Caddy's admin endpoint, and with the command that calls it.
+package admin
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/instance"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/limiter"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/telemetry"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/zone"
+)
+
+func init() { caddy.RegisterModule(API{}) }
+
+const (
+	statusPath = "/rate_limit/status"
+	zonesPath  = "/rate_limit/zones/"
+	topKeys    = 20
+)
+
+// API serves /rate_limit/ on the admin endpoint. It looks the config up for each
+// request: Caddy loads it before the apps, and keeps it after a refused reload.
+type API struct{}
+
+// CaddyModule returns the Caddy module information.
+func (API) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{
+		ID:  "admin.api.rate_limit",
+		New: func() caddy.Module { return new(API) },
+	}
+}
+
+// Routes implements caddy.AdminRouter.
+func (API) Routes() []caddy.AdminRoute {
+	return []caddy.AdminRoute{{Pattern: "/rate_limit/", Handler: caddy.AdminHandlerFunc(serve)}}
+}
+
+func serve(w http.ResponseWriter, r *http.Request) error {
+	config := instance.Running()
+	rest, inZones := strings.CutPrefix(r.URL.Path, zonesPath)
+	name, action, _ := strings.Cut(rest, "/")
+	_, onBucket := bucketActions[action]
+
+	method := http.MethodGet
+	switch {
+	case inZones && onBucket:
+		method = http.MethodPost
+	case inZones && action == "top", r.URL.Path == statusPath:
+	default:
+		return failure(http.StatusNotFound, fmt.Errorf("no such path: use %s, or %s<zone>/ and then top, inspect, reset or ban", statusPath, zonesPath))
+	}
+	if r.Method != method {
+		w.Header().Set("Allow", method)
+		return failure(http.StatusMethodNotAllowed, fmt.Errorf("this path takes %s, not %s", method, r.Method))
+	}
+	if !inZones {
+		return respond(w, statusOf(config))
+	}
+
+	z, err := findZone(config, name)
+	if err != nil {
+		return err
+	}
+	if !onBucket {
+		return respond(w, topOf(z))
+	}
+	answer, err := operate(w, r, config, z, action)
+	if err != nil {
+		return err
+	}
+	return respond(w, answer)
+}
+
+// failure is returned by value and unwrapped, or Caddy makes it a 500.
+func failure(status int, err error) error { return caddy.APIError{HTTPStatus: status, Err: err} }
+
+func respond[T status | top | bucket](w http.ResponseWriter, document T) error {
+	w.Header().Set("Content-Type", "application/json")
+	return json.NewEncoder(w).Encode(document)
+}
+
+func findZone(config *instance.Config, name string) (*zone.Zone, error) {
+	known := "this Caddy has no rate limit configured"
+	if config != nil && len(config.Zones) > 0 {
+		if z := config.Zones[name]; z != nil {
+			return z, nil
+		}
+		known = "the zones are " + strings.Join(slices.Sorted(maps.Keys(config.Zones)), ", ")
+	}
+	return nil, failure(http.StatusNotFound, fmt.Errorf("no zone %q: %s", name, known))
+}
+
+func statusOf(config *instance.Config) status {
+	s := status{Store: "none", Nodes: []nodeStatus{}, Zones: []zoneStatus{}}
+	if config == nil {
+		return s
+	}
+	if s.Store = "memory"; config.Limiter.UsesRedis() {
+		s.Store = "redis"
+	}
+	s.Buckets, s.Evicted, s.MaxKeys = instance.Buckets().Len(), instance.Buckets().Evicted(), config.MaxKeys
+	for _, node := range config.Limiter.Nodes() {
+		s.Nodes = append(s.Nodes, nodeStatus{
+			Address: node.Addr, Up: node.Up, Since: node.Since, LastError: node.LastProblem.Cause, Fix: node.LastProblem.Fix,
+		})
+	}
+	for _, name := range slices.Sorted(maps.Keys(config.Zones)) {
+		z := zoneStatus{Name: name, Settings: config.Zones[name].Settings(), Results: map[string]uint64{}, Sources: map[string]uint64{}}
+		config.Zones[name].Stats.EachCount(func(result telemetry.Result, source limiter.Source, count uint64) {
+			z.Results[result.String()] += count
+			z.Sources[source.String()] += count
+		})
+		s.Zones = append(s.Zones, z)
+	}
+	return s
+}
+
+func topOf(z *zone.Zone) top {
+	t := top{Zone: z.Zone, Keys: []topKey{}}
+	for _, hitter := range z.Stats.Top.Hitters(topKeys) {
+		t.Keys = append(t.Keys, topKey{ID: hitter.ID.String(), Key: hitter.Key, Refusals: hitter.Refusals, Last: hitter.Last})
+	}
+	return t
+}
+
+var _ caddy.AdminRouter = API{}

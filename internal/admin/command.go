@@ -1,0 +1,192 @@
+package admin
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	caddycmd "github.com/caddyserver/caddy/v2/cmd"
+	"github.com/spf13/cobra"
+)
+
+// patience bounds a call, since Caddy's admin client has no timeout.
+const patience = 10 * time.Second
+
+func init() {
+	caddycmd.RegisterCommand(caddycmd.Command{
+		Name:  "rate-limit",
+		Usage: "status|top|inspect|reset|ban",
+		Short: "Shows who is rate limited, and unblocks or bans them",
+		Long: `
+Shows the rate limits of a running Caddy, through its admin API.
+
+A key is given as a person knows it, one value for each placeholder in the
+zone's key: an IPv6 address finds its /64. Or give --id, as top and the log
+show it. With Redis, reset and ban reach every instance within a second.
+`,
+		CobraFunc: addSubcommands,
+	})
+}
+
+// A client holds the flags that all subcommands have.
+type client struct {
+	address, configFile, adapter string
+	asJSON                       bool
+}
+
+func addSubcommands(parent *cobra.Command) {
+	c := new(client)
+	flags := parent.PersistentFlags()
+	flags.StringVar(&c.address, "address", "", "Address of the admin endpoint, if not the default or the config's")
+	flags.StringVarP(&c.configFile, "config", "c", "", "Config file from which to take the admin address")
+	flags.StringVarP(&c.adapter, "adapter", "a", "", "Config adapter to apply to that file")
+	flags.BoolVar(&c.asJSON, "json", false, "Print JSON, for scripts")
+
+	// Without these, a misspelt subcommand would print the help and succeed.
+	parent.Args = cobra.NoArgs
+	parent.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+	parent.Example = `  caddy rate-limit top api
+  caddy rate-limit inspect api 203.0.113.7
+  caddy rate-limit reset api 203.0.113.7`
+
+	parent.AddCommand(
+		&cobra.Command{
+			Use: "status", Short: "Shows the store, its health, and each zone's limit and counts",
+			Example: "  caddy rate-limit status --json", Args: arguments(0, 0),
+			RunE: func(cmd *cobra.Command, _ []string) error {
+				return show(c, cmd.OutOrStdout(), statusPath, nil, printStatus)
+			},
+		},
+		&cobra.Command{
+			Use: "top <zone>", Short: "Lists the keys that this instance refused most, lately",
+			Example: "  caddy rate-limit top api", Args: arguments(1, 1),
+			RunE: func(cmd *cobra.Command, args []string) error {
+				return show(c, cmd.OutOrStdout(), zonePath(args[0], "top"), nil, printTop)
+			},
+		},
+		c.bucketCommand("inspect", "Shows a key's bucket and ban, and takes nothing",
+			"  caddy rate-limit inspect api 2001:db8::1\n  caddy rate-limit inspect api key-of-a-pro-plan --limit 1000/m"),
+		c.bucketCommand("reset", "Fills a key's bucket and lifts its ban",
+			"  caddy rate-limit reset login 203.0.113.7\n  caddy rate-limit reset api --id 3q2-7wAAq80SNFZ4"),
+		c.bucketCommand("ban", "Refuses a key for a time", "  caddy rate-limit ban api 203.0.113.7 --for 1h"),
+	)
+}
+
+func (c *client) bucketCommand(action, short, example string) *cobra.Command {
+	var request bucketRequest
+	cmd := &cobra.Command{
+		Use: action + " <zone> <key>...", Short: short, Example: example, Args: arguments(1, maxBody),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			request.Key = args[1:]
+			return show(c, cmd.OutOrStdout(), zonePath(args[0], action), &request, printBucket)
+		},
+	}
+	cmd.Flags().StringVar(&request.ID, "id", "", "The bucket's id, from top or the log, in place of its key")
+	cmd.Flags().StringVar(&request.Limit, "limit", "", "The key's own limit under override, such as 1000/m")
+	if action == "ban" {
+		cmd.Flags().StringVar(&request.For, "for", "", "How long the ban lasts, such as 1h (required)")
+		_ = cmd.MarkFlagRequired("for") // fails only for an unknown flag
+	}
+	return cmd
+}
+
+func arguments(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < least || len(args) > most {
+			return errors.New("usage: " + cmd.UseLine())
+		}
+		return nil
+	}
+}
+
+func zonePath(zone, action string) string { return zonesPath + url.PathEscape(zone) + "/" + action }
+
+// show calls the API, with a POST if there is a request, and prints the answer.
+func show[T status | top | bucket](c *client, out io.Writer, path string, request *bucketRequest, table func(*screen, T)) error {
+	body, err := c.call(path, request)
+	if err != nil {
+		return errors.New(printable(err.Error()))
+	}
+	var document T
+	if err := json.Unmarshal(body, &document); err != nil {
+		return fmt.Errorf("the answer is not from this plugin: %w", err)
+	}
+	if c.asJSON {
+		// Compact JSON has unprintable characters only inside strings, where the escapes are valid.
+		_, err := fmt.Fprintln(out, printable(string(bytes.TrimSpace(body))))
+		return err
+	}
+	s := newScreen(out, time.Now())
+	table(s, document)
+	return s.Flush()
+}
+
+func (c *client) call(path string, request *bucketRequest) ([]byte, error) {
+	address, err := c.adminAddress()
+	if err != nil {
+		return nil, err
+	}
+	type answer struct {
+		body []byte
+		err  error
+	}
+	answered := make(chan answer, 1)
+	go func() {
+		body, err := send(address, path, request)
+		answered <- answer{body, err}
+	}()
+	select {
+	case a := <-answered:
+		return a.body, a.err
+	case <-time.After(patience):
+		return nil, fmt.Errorf("no answer from Caddy at %s within %v", address, patience)
+	}
+}
+
+// adminAddress looks where `caddy reload` does.
+func (c *client) adminAddress() (string, error) {
+	if c.address != "" {
+		return c.address, nil
+	}
+	config, file, _, err := caddycmd.LoadConfig(c.configFile, c.adapter)
+	if err != nil {
+		return "", err
+	}
+	return caddycmd.DetermineAdminAPIAddress("", config, file, c.adapter)
+}
+
+func send(address, path string, request *bucketRequest) ([]byte, error) {
+	method, body := http.MethodGet, io.Reader(nil)
+	if request != nil {
+		encoded, err := json.Marshal(request)
+		if err != nil {
+			return nil, err
+		}
+		method, body = http.MethodPost, bytes.NewReader(encoded)
+	}
+	response, err := caddycmd.AdminAPIRequest(address, method, path, nil, body)
+	if err != nil {
+		return nil, explain(err, address)
+	}
+	defer response.Body.Close()
+	return io.ReadAll(response.Body)
+}
+
+// explain digs the API's own message out of the text that Caddy's client makes of it.
+func explain(err error, address string) error {
+	_, reply, responded := strings.Cut(err.Error(), "caddy responded with error: ")
+	if !responded {
+		return fmt.Errorf("cannot reach Caddy at %s (is it running? try --address): %w", address, err)
+	}
+	var refusal struct{ Error string }
+	if _, document, _ := strings.Cut(reply, ": "); json.Unmarshal([]byte(document), &refusal) == nil && refusal.Error != "" {
+		return errors.New(refusal.Error)
+	}
+	return fmt.Errorf("the Caddy at %s may lack this plugin: %s", address, strings.TrimSpace(reply))
+}

@@ -1,0 +1,64 @@
+package admin
+
+import "time"
+
+// status answers GET /rate_limit/status.
+type status struct {
+	// Store is redis, memory, or none when no rate limit is configured.
+	Store   string       `json:"store"`
+	Buckets int          `json:"buckets"`
+	MaxKeys int          `json:"max_keys"`
+	Evicted uint64       `json:"evicted"`
+	Nodes   []nodeStatus `json:"nodes"`
+	Zones   []zoneStatus `json:"zones"`
+}
+
+type nodeStatus struct {
+	Address   string    `json:"address"`
+	Up        bool      `json:"up"`
+	Since     time.Time `json:"since"`
+	LastError string    `json:"last_error,omitempty"`
+	Fix       string    `json:"fix,omitempty"`
+}
+
+type zoneStatus struct {
+	Name     string            `json:"name"`
+	Settings map[string]string `json:"settings"`
+	// Results and Sources each sum to this instance's decisions.
+	Results map[string]uint64 `json:"results"`
+	Sources map[string]uint64 `json:"sources"`
+}
+
+// top answers GET /rate_limit/zones/<zone>/top.
+type top struct {
+	Zone string   `json:"zone"`
+	Keys []topKey `json:"keys"`
+}
+
+type topKey struct {
+	ID       string    `json:"id"`
+	Key      string    `json:"key"`
+	Refusals uint64    `json:"refusals"`
+	Last     time.Time `json:"last"`
+}
+
+// bucketRequest is the body of inspect, reset and ban.
+type bucketRequest struct {
+	Key   keyValues `json:"key,omitempty"`
+	ID    string    `json:"id,omitempty"`
+	For   string    `json:"for,omitempty"`
+	Limit string    `json:"limit,omitempty"`
+}
+
+// bucket answers inspect, reset and ban. Times are in seconds, rounded up.
+type bucket struct {
+	Zone string `json:"zone"`
+	ID   string `json:"id"`
+	// Limit and Remaining are absent in a zone with no rate.
+	Limit     string `json:"limit,omitempty"`
+	Remaining *int64 `json:"remaining,omitempty"`
+	FullIn    int64  `json:"full_in"`
+	BannedFor int64  `json:"banned_for"`
+	// InFlight is there in a zone with max_concurrent.
+	InFlight *int64 `json:"in_flight,omitempty"`
+}

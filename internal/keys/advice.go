@@ -1,0 +1,112 @@
+package keys
+
+import (
+	"net/http"
+	"net/netip"
+	"strings"
+	"sync"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/suggest"
+)
+
+// An Advisor logs the mistakes in a config that only requests reveal, each once.
+type Advisor struct {
+	logger                                *zap.Logger
+	untrusted, lenient, peer, addressless sync.Once
+}
+
+// NewAdvisor returns an advisor that has said nothing yet.
+func NewAdvisor(logger *zap.Logger) *Advisor { return &Advisor{logger: logger} }
+
+func (a *Advisor) say(once *sync.Once, problem, fix string) {
+	once.Do(func() { a.logger.Warn(problem, zap.String("fix", fix)) })
+}
+
+const trustProxies = "add `trusted_proxies static <the proxy's ranges>` and `trusted_proxies_strict` to the servers global option"
+
+// clientAddress returns {client_ip}, or "" if the connection has none.
+func clientAddress(r *http.Request, a *Advisor) string {
+	ctx := r.Context()
+	address, _ := caddyhttp.GetVar(ctx, caddyhttp.ClientIPVarKey).(string)
+	switch {
+	case address == "" || address == "@":
+		a.say(&a.addressless, "a request has no client address, so all such requests share a bucket",
+			"behind a proxy on a Unix socket, add `trusted_proxies_unix` and `trusted_proxies_strict` to the servers global option")
+		return ""
+	case fromTrustedProxy(r):
+		if server, ok := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); ok && server.TrustedProxiesStrict == 0 {
+			a.say(&a.lenient, "without strict mode, a client behind a trusted proxy can choose its own {client_ip}, and so its bucket",
+				"add `trusted_proxies_strict` to the servers global option")
+		}
+	case looksProxied(r):
+		a.say(&a.untrusted, "a private peer sends X-Forwarded-For but is not a trusted proxy, so all its clients share a bucket", trustProxies)
+	}
+	return address
+}
+
+func (a *Advisor) checkPeer(r *http.Request) {
+	if fromTrustedProxy(r) || looksProxied(r) {
+		a.say(&a.peer, "a key has the address of a proxy, so all its clients share a bucket",
+			"use {client_ip} in place of {remote_host}, and "+trustProxies)
+	}
+}
+
+func fromTrustedProxy(r *http.Request) bool {
+	trusted, _ := caddyhttp.GetVar(r.Context(), caddyhttp.TrustedProxyVarKey).(bool)
+	return trusted
+}
+
+func looksProxied(r *http.Request) bool {
+	if r.Header["X-Forwarded-For"] == nil {
+		return false
+	}
+	peer, _ := netip.ParseAddrPort(r.RemoteAddr)
+	addr := peer.Addr().Unmap()
+	return addr.IsPrivate() || addr.IsLoopback()
+}
+
+func (a *Advisor) unknownPlaceholder(name string) {
+	fields := []zap.Field{zap.String("placeholder", "{"+name+"}")}
+	if meant := likelyPlaceholder(name); meant != "" {
+		fields = append(fields, zap.String("did_you_mean", "{"+meant+"}"))
+	}
+	a.logger.Warn("unknown placeholder, taken as empty: in a key, the client's address stands in for it", fields...)
+}
+
+var (
+	// usualNames are what keys are most often made of, as the Caddyfile has them.
+	usualNames = []string{"client_ip", "remote_host", "host", "path", "method", "uri", "tls_client_fingerprint", "http.auth.user.id"}
+	// usualFamilies take a name of the user's after a dot.
+	usualFamilies = []string{"header", "query", "cookie", "vars"}
+)
+
+// likelyPlaceholder returns a full name, which works in a Caddyfile and in JSON.
+func likelyPlaceholder(name string) string {
+	meaning := map[string]string{}
+	var spellings []string
+	add := func(short, full string) {
+		// Prefixed, a shorthand is the guess that people make at the full name.
+		for _, spelling := range []string{short, full, "http.request." + short} {
+			meaning[spelling] = full
+			spellings = append(spellings, spelling)
+		}
+	}
+	for _, short := range usualNames {
+		add(short, expand(short))
+	}
+	for _, guess := range []string{"ip", "remote_ip", "remote.ip", "remote_addr"} {
+		add(guess, ClientIP)
+	}
+	if dot := strings.LastIndexByte(name, '.'); dot >= 0 {
+		for _, family := range usualFamilies {
+			add(family+name[dot:], expand(family+name[dot:]))
+		}
+	}
+	if meant := meaning[suggest.Closest(name, spellings)]; meant != name {
+		return meant
+	}
+	return ""
+}

@@ -1,0 +1,120 @@
+package keys
+
+import (
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"path"
+	"strconv"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+)
+
+// parseAddress reads an IP address, dropping its zone, and if asked, a port:
+// each connection has another.
+func parseAddress(text string, dropPort bool) (netip.Addr, bool) {
+	// A failed parse allocates its error, so rule out ordinary text first.
+	if len(text) > 80 || strings.Count(text, ".") != 3 && strings.Count(text, ":") < 2 {
+		return netip.Addr{}, false
+	}
+	if strings.Count(text, ":") == 1 || strings.Contains(text, "]:") {
+		addrPort, err := netip.ParseAddrPort(text)
+		return addrPort.Addr().WithZone(""), err == nil && dropPort
+	}
+	addr, err := netip.ParseAddr(strings.TrimSuffix(strings.TrimPrefix(text, "["), "]"))
+	return addr.WithZone(""), err == nil
+}
+
+func normalizeHost(host string) string { return strings.ToLower(strings.TrimSuffix(host, ".")) }
+
+func normalizeHostPort(hostPort string) string {
+	host, port, err := net.SplitHostPort(hostPort)
+	if err != nil {
+		return normalizeHost(hostPort)
+	}
+	if port = strings.TrimLeft(port, "0"); port == "" || port == "80" || port == "443" {
+		return normalizeHost(host)
+	}
+	return net.JoinHostPort(normalizeHost(host), port)
+}
+
+// normalizePath does what Caddy's path matcher does before it compares.
+func normalizePath(p string) string {
+	if p == "" {
+		return ""
+	}
+	return caddyhttp.CleanPath(strings.ToLower(p), true)
+}
+
+func uriNormalizer(name string) func(string) string {
+	escaped := strings.HasSuffix(name, "_escaped")
+	return func(uri string) string {
+		if plain, err := url.QueryUnescape(uri); escaped && err == nil {
+			uri = plain
+		}
+		// The original URI can be in absolute form, and then the host is no part of it.
+		u, err := url.ParseRequestURI(uri)
+		if err != nil {
+			return uri
+		}
+		normal := url.URL{Path: normalizePath(u.Path), RawQuery: u.RawQuery}
+		return normal.RequestURI()
+	}
+}
+
+// pathParts are what can follow "path" in a placeholder, besides a segment's number.
+var pathParts = map[string]func(string) string{
+	"":              func(p string) string { return p },
+	"_escaped":      func(p string) string { return p },
+	".dir":          func(p string) string { return p[:strings.LastIndexByte(p, '/')+1] },
+	".file":         fileOf,
+	".file_escaped": fileOf,
+	".file.base":    func(p string) string { return strings.TrimSuffix(path.Base(p), path.Ext(p)) },
+	".file.ext":     path.Ext,
+}
+
+func fileOf(p string) string { return p[strings.LastIndexByte(p, '/')+1:] }
+
+func isPathPart(part string) bool {
+	_, numbered := segmentNumber(part)
+	return numbered || pathParts[part] != nil
+}
+
+func segmentNumber(part string) (int, bool) {
+	digits, dotted := strings.CutPrefix(part, ".")
+	n, err := strconv.Atoi(digits)
+	return n, dotted && err == nil && n >= 0
+}
+
+// pathPart cuts the part from the normal path. Caddy would cut it from the raw
+// one, where an extra slash or a dot moves every segment.
+func pathPart(raw, part string) string {
+	normal := normalizePath(raw)
+	if cut := pathParts[part]; cut != nil {
+		return cut(normal)
+	}
+	n, _ := segmentNumber(part)
+	for segment := range strings.SplitSeq(strings.TrimPrefix(normal, "/"), "/") {
+		if n--; n < 0 {
+			return segment
+		}
+	}
+	return ""
+}
+
+// pathNormalizer is for a part that a person typed.
+func pathNormalizer(part string) func(string) string {
+	if part == "" || part == "_escaped" || part == ".dir" {
+		return normalizePath
+	}
+	return strings.ToLower
+}
+
+func originalPath(r *http.Request) string {
+	if original, ok := r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request); ok {
+		return original.URL.Path
+	}
+	return r.URL.Path
+}

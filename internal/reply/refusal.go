@@ -1,0 +1,130 @@
+package reply
+
+import (
+	"errors"
+	"math/rand/v2"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/limiter"
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+// A Refusal is what a refused client is told.
+type Refusal struct {
+	// Zone is the one that decides the wait.
+	Zone string
+	// RetryAfter is in seconds, and zero if no wait would help.
+	RetryAfter int64
+
+	status int
+	cause  cause
+	// violated is every zone that refuses.
+	violated []string
+}
+
+type cause uint8
+
+const (
+	overRate cause = iota
+	banned
+	overConcurrency
+	tooCostly
+	unavailable
+	ambiguousKey
+)
+
+// RefusalOf sums up the wanted outcomes, and reports whether there are any.
+func (s *Style) RefusalOf(outcomes []limiter.Outcome, wanted func(*limiter.Outcome) bool) (Refusal, bool) {
+	worst := Tightest(outcomes, wanted)
+	if worst == nil {
+		return Refusal{}, false
+	}
+	f := Refusal{Zone: worst.Policy.Zone, status: worst.Policy.Status}
+	for i := range outcomes {
+		if o := &outcomes[i]; wanted(o) && o.Verdict.Refused() {
+			f.violated = append(f.violated, o.Policy.Zone)
+		}
+	}
+	switch worst.Verdict {
+	case tokenbucket.TooCostly:
+		f.cause = tooCostly
+		return f, true
+	case tokenbucket.Unanswered:
+		f.cause, f.status = unavailable, http.StatusServiceUnavailable
+	case tokenbucket.Banned:
+		f.cause = banned
+	case tokenbucket.NoSlot, tokenbucket.Crowded:
+		f.cause = overConcurrency
+	}
+	wait := min(float64(worst.Wait)*(1+s.Jitter*rand.Float64()), float64(tokenbucket.Never/2))
+	f.RetryAfter = max(1, seconds(max(worst.Wait, time.Duration(wait))))
+	return f, true
+}
+
+// AmbiguousKey refuses a request that would have too many buckets in a zone.
+func AmbiguousKey() Refusal { return Refusal{status: http.StatusBadRequest, cause: ambiguousKey} }
+
+// Refuse writes the refusal, or returns it as an error for the site's own
+// handle_errors, if that would answer.
+func (s *Style) Refuse(w http.ResponseWriter, r *http.Request, f Refusal) error {
+	h := w.Header()
+	h["Cache-Control"] = []string{"no-store"}
+	if f.RetryAfter > 0 {
+		h["Retry-After"] = []string{strconv.FormatInt(f.RetryAfter, 10)}
+	}
+	sentence := f.sentence()
+	if s.Message != "" && f.cause != unavailable && f.cause != ambiguousKey {
+		sentence = r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).ReplaceKnown(s.Message, "")
+	}
+	if contentType := grpcContentType(r); contentType != "" {
+		writeGRPC(w, contentType, &f, sentence)
+		return nil
+	}
+	// Caddy can log each 5xx error, which in an outage would be every request.
+	if routes := errorRoutes(r); routes != nil && f.cause != unavailable {
+		if err := (caddyhttp.HandlerError{StatusCode: f.status, Err: errors.New(sentence)}); wouldAnswer(routes, r, err) {
+			return err
+		}
+	}
+	writeBody(w, r, &f, sentence)
+	return nil
+}
+
+func (f *Refusal) sentence() string {
+	switch f.cause {
+	case tooCostly:
+		return "This request costs more than the rate limit allows at once, so retrying will not help."
+	case ambiguousKey:
+		return "The request repeats a header, query parameter or cookie with too many different values."
+	case unavailable:
+		return "The service cannot check its rate limits just now. Try again in " + spell(f.RetryAfter) + "."
+	case banned:
+		return "Too many requests: you are blocked for a while. Try again in " + spell(f.RetryAfter) + "."
+	case overConcurrency:
+		return "Too many requests are in progress at once. Try again in " + spell(f.RetryAfter) + "."
+	default:
+		return "Too many requests. Try again in " + spell(f.RetryAfter) + "."
+	}
+}
+
+// spell rounds up, so that a person who waits that long gets in.
+func spell(secs int64) string {
+	const minute, hour, day = 60, 3600, 86400
+	size, unit := int64(1), " seconds"
+	switch {
+	case secs == 1:
+		unit = " second"
+	case secs >= 3*day:
+		size, unit = day, " days"
+	case secs >= 3*hour:
+		size, unit = hour, " hours"
+	case secs >= 2*minute:
+		size, unit = minute, " minutes"
+	}
+	return strconv.FormatInt((secs+size-1)/size, 10) + unit
+}

@@ -1,0 +1,117 @@
+// Package syntax reads Caddyfile blocks from a table of their options. It
+// refuses what is unknown, repeated or surplus, and shows the right form.
+package syntax
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/suggest"
+)
+
+// ErrUsage makes Block show the option's Usage.
+var ErrUsage = errors.New("wrong arguments")
+
+// An Option is one kind of line in a block. It has either Args or Segment.
+type Option struct {
+	// Usage starts with the option's name, such as "burst <n>".
+	Usage string
+	// Args takes the rest of the line.
+	Args func(args []string) error
+	// Segment takes over at the option's name, and places its own errors.
+	Segment    func(d *caddyfile.Dispenser) error
+	Repeatable bool
+}
+
+func (o *Option) name() string {
+	name, _, _ := strings.Cut(o.Usage, " ")
+	return name
+}
+
+// A Block is a set of options.
+type Block struct {
+	// Subject starts each error, such as `zone "api"`.
+	Subject string
+	Options []Option
+	// Elsewhere says, of options that are not this block's, where they belong.
+	Elsewhere map[string]string
+}
+
+// Parse reads the block, if any, that opens at the end of d's line. Names may
+// be in any case, have hyphens for underscores, and be followed by = or a colon.
+func (b Block) Parse(d *caddyfile.Dispenser) error {
+	seen := map[string]bool{}
+	for nesting := d.Nesting(); d.NextBlock(nesting); {
+		written, attached, _ := strings.Cut(d.Val(), "=")
+		name := strings.ReplaceAll(strings.ToLower(strings.TrimSuffix(written, ":")), "-", "_")
+		i := slices.IndexFunc(b.Options, func(o Option) bool { return o.name() == name })
+		if i < 0 {
+			return d.Errf("%s: %s", b.Subject, b.unknown(written, name))
+		}
+		option := &b.Options[i]
+		if seen[name] && !option.Repeatable {
+			return d.Errf("%s: %s is given twice: keep one", b.Subject, name)
+		}
+		seen[name] = true
+
+		if option.Segment != nil {
+			if err := option.Segment(d); err != nil {
+				return err
+			}
+			continue
+		}
+		place := Here(d)
+		err := option.Args(arguments(attached, d.RemainingArgs()))
+		if err == nil && d.NextBlock(d.Nesting()) {
+			err = ErrUsage
+		}
+		if errors.Is(err, ErrUsage) {
+			err = fmt.Errorf("write `%s`", option.Usage)
+		}
+		if err != nil {
+			return place(fmt.Errorf("%s: %s: %w", b.Subject, name, err))
+		}
+	}
+	return nil
+}
+
+func arguments(attached string, args []string) []string {
+	if attached != "" {
+		return append([]string{attached}, args...)
+	}
+	if len(args) > 1 && args[0] == "=" {
+		return args[1:]
+	}
+	return args
+}
+
+func (b Block) unknown(written, name string) string {
+	if where := b.Elsewhere[name]; where != "" {
+		return name + " " + where
+	}
+	names := Names(b.Options)
+	if meant := suggest.Closest(name, names); meant != "" {
+		return fmt.Sprintf("unknown option %q: did you mean `%s`?", written, b.Options[slices.Index(names, meant)].Usage)
+	}
+	return fmt.Sprintf("unknown option %q: the options here are %s", written, strings.Join(names, ", "))
+}
+
+// Names returns the options' names.
+func Names(options []Option) []string {
+	names := make([]string, len(options))
+	for i := range options {
+		names[i] = options[i].name()
+	}
+	return names
+}
+
+// Here returns a function that places an error at d's present line, after d has moved on.
+func Here(d *caddyfile.Dispenser) func(error) error {
+	mark := caddyfile.NewDispenser([]caddyfile.Token{d.Token()})
+	mark.Next()
+	return mark.WrapErr
+}

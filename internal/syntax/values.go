@@ -1,0 +1,99 @@
+package syntax
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+// Flag reads an option with no arguments.
+func Flag(into *bool) func([]string) error {
+	return func(args []string) error {
+		if *into = true; len(args) > 0 {
+			return ErrUsage
+		}
+		return nil
+	}
+}
+
+// Text reads one argument.
+func Text[T ~string](into *T) func([]string) error {
+	return func(args []string) error {
+		if len(args) > 1 {
+			return errors.New("this takes one value: put it in quotes if it has spaces")
+		}
+		if len(args) == 0 || args[0] == "" {
+			return ErrUsage
+		}
+		*into = T(args[0])
+		return nil
+	}
+}
+
+// List reads one argument or more, with or without commas between them.
+func List[T ~string](into *[]T) func([]string) error {
+	return func(args []string) error {
+		for _, item := range Fields(args) {
+			*into = append(*into, T(item))
+		}
+		if len(*into) == 0 {
+			return ErrUsage
+		}
+		return nil
+	}
+}
+
+// Fields splits arguments further, at commas and spaces.
+func Fields(args []string) []string {
+	return strings.Fields(strings.ReplaceAll(strings.Join(args, " "), ",", " "))
+}
+
+// Count reads one whole number, and passes it to set.
+func Count(set func(int)) func([]string) error {
+	return func(args []string) error {
+		if len(args) != 1 {
+			return ErrUsage
+		}
+		n, err := strconv.Atoi(strings.ReplaceAll(strings.TrimSpace(args[0]), "_", ""))
+		if err != nil {
+			return fmt.Errorf("%q is not a whole number: write digits only, such as 1000", args[0])
+		}
+		set(n)
+		return nil
+	}
+}
+
+// Positive is Count for an option whose zero would be taken for unset.
+func Positive(set func(int)) func([]string) error {
+	return func(args []string) error {
+		var n int
+		if err := Count(func(read int) { n = read })(args); err != nil {
+			return err
+		}
+		if n < 1 {
+			return fmt.Errorf("%d is too few: use 1 or more", n)
+		}
+		set(n)
+		return nil
+	}
+}
+
+// Duration reads a time above zero, which may have a space before its unit.
+func Duration(into *caddy.Duration) func([]string) error {
+	return func(args []string) error {
+		// Two whole durations are a surplus argument, not a sum.
+		if len(args) == 0 || len(args) > 2 || len(args) == 2 && strings.ContainsAny(args[1], "0123456789") {
+			return ErrUsage
+		}
+		d, err := tokenbucket.ParseDuration(strings.Join(args, " "))
+		if *into = caddy.Duration(d); err == nil && d == 0 {
+			return errors.New("the time must be above zero")
+		}
+		return err
+	}
+}

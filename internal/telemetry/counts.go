@@ -1,0 +1,44 @@
+// Package telemetry tells the operator what is happening: counts, metrics, the
+// most refused keys and the log of refusals. All of it is bounded, whatever the traffic.
+package telemetry
+
+import (
+	"sync/atomic"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/limiter"
+)
+
+// A Result is how a decision is counted.
+type Result uint8
+
+// The results.
+const (
+	Admitted Result = iota
+	Delayed         // admitted after a wait
+	Refused
+	WouldRefuse // in a dry run
+
+	ResultCount = iota
+)
+
+func (r Result) String() string {
+	return [...]string{"admitted", "delayed", "refused", "would_refuse"}[r]
+}
+
+// ZoneStats outlive a reload for as long as a zone of their name does.
+type ZoneStats struct {
+	Top    Top
+	counts [ResultCount][limiter.SourceCount]atomic.Uint64
+}
+
+// Count records one decision.
+func (z *ZoneStats) Count(result Result, source limiter.Source) { z.counts[result][source].Add(1) }
+
+// EachCount visits every pair of result and source, those at zero too.
+func (z *ZoneStats) EachCount(visit func(Result, limiter.Source, uint64)) {
+	for result := range Result(ResultCount) {
+		for source := range limiter.Source(limiter.SourceCount) {
+			visit(result, source, z.counts[result][source].Load())
+		}
+	}
+}

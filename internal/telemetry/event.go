@@ -1,0 +1,21 @@
+package telemetry
+
+import (
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+)
+
+// Emitter returns a function that raises the event for a refusal's log line, as
+// the module of ctx.
+func Emitter(ctx caddy.Context, events *caddyevents.App) func(Refusal) {
+	return func(line Refusal) {
+		data := map[string]any{
+			"zone": line.Bucket.Zone, "wait": line.Wait, "remote_ip": line.RemoteIP, "client_ip": line.ClientIP,
+			"id": line.Bucket.ID.String(), "reason": line.Reason, "count": line.Count,
+		}
+		if line.Key != "" {
+			data["key"] = line.Key
+		}
+		events.Emit(ctx, "rate_limit_exceeded", data)
+	}
+}

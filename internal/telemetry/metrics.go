@@ -1,0 +1,90 @@
+package telemetry
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/limiter"
+	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+const namePrefix = "caddy_rate_limit_"
+
+var (
+	decisionsDesc = prometheus.NewDesc(namePrefix+"decisions_total",
+		"Requests decided, by zone, result, and who decided.", []string{"zone", "result", "source"}, nil)
+	redisUpDesc = prometheus.NewDesc(namePrefix+"redis_up",
+		"Whether requests are sent to this Redis node.", []string{"node"}, nil)
+	bucketsDesc = prometheus.NewDesc(namePrefix+"buckets",
+		"Buckets held in this process.", nil, nil)
+	evictedDesc = prometheus.NewDesc(namePrefix+"buckets_evicted_total",
+		"Buckets dropped at max_keys before they were full again.", nil, nil)
+)
+
+// Metrics is one collector for the life of the process. Each config's registry
+// gets the same one, and so counters survive a reload.
+type Metrics struct {
+	buckets *tokenbucket.Memory
+	running func() (zones map[string]*ZoneStats, nodes []redisstore.Health)
+
+	roundTrips prometheus.Histogram
+	errors     prometheus.Counter
+}
+
+// NewMetrics returns a collector that asks running, at each scrape, what the
+// config now in force has.
+func NewMetrics(buckets *tokenbucket.Memory, running func() (map[string]*ZoneStats, []redisstore.Health)) *Metrics {
+	return &Metrics{
+		buckets: buckets,
+		running: running,
+		roundTrips: prometheus.NewHistogram(prometheus.HistogramOpts{
+			Name:    namePrefix + "redis_round_trip_seconds",
+			Help:    "Time that a batch of decisions takes in Redis and on the way.",
+			Buckets: []float64{.00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5},
+		}),
+		errors: prometheus.NewCounter(prometheus.CounterOpts{
+			Name: namePrefix + "redis_errors_total",
+			Help: "Timeouts and errors held against a Redis node, those of probes too.",
+		}),
+	}
+}
+
+// RedisRoundTrip records the time of one batch.
+func (m *Metrics) RedisRoundTrip(took time.Duration) { m.roundTrips.Observe(took.Seconds()) }
+
+// RedisFailed counts one failure.
+func (m *Metrics) RedisFailed() { m.errors.Inc() }
+
+// Describe implements prometheus.Collector.
+func (m *Metrics) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{decisionsDesc, redisUpDesc, bucketsDesc, evictedDesc} {
+		out <- desc
+	}
+	m.roundTrips.Describe(out)
+	m.errors.Describe(out)
+}
+
+// Collect implements prometheus.Collector.
+func (m *Metrics) Collect(out chan<- prometheus.Metric) {
+	zones, nodes := m.running()
+	for zone, stats := range zones {
+		stats.EachCount(func(result Result, source limiter.Source, count uint64) {
+			out <- prometheus.MustNewConstMetric(decisionsDesc, prometheus.CounterValue, float64(count), zone, result.String(), source.String())
+		})
+	}
+	for _, node := range nodes {
+		up := 0.0
+		if node.Up {
+			up = 1
+		}
+		if metric, err := prometheus.NewConstMetric(redisUpDesc, prometheus.GaugeValue, up, node.Addr); err == nil {
+			out <- metric // a server can announce an address that is no valid label
+		}
+	}
+	out <- prometheus.MustNewConstMetric(bucketsDesc, prometheus.GaugeValue, float64(m.buckets.Len()))
+	out <- prometheus.MustNewConstMetric(evictedDesc, prometheus.CounterValue, float64(m.buckets.Evicted()))
+	m.roundTrips.Collect(out)
+	m.errors.Collect(out)
+}

@@ -1,0 +1,147 @@
+package ratelimit
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+)
+
+// A Zone is one limit, with a bucket for each value of its key. It needs a key,
+// and a rate (`max_events` and `window`) or `max_concurrent`.
+type Zone struct {
+	// The requests that the zone applies to. Default: all that reach the handler.
+	MatcherSetsRaw caddyhttp.RawMatcherSets `json:"match,omitempty" caddy:"namespace=http.matchers"`
+
+	// What tells clients apart: text with placeholders, such as
+	// `{http.vars.client_ip}` or `{http.request.header.X-Api-Key}`. Plain text
+	// is one bucket for everyone. The client's address stands in for a
+	// placeholder that is empty. Keys are hashed, and never stored.
+	Key string `json:"key,omitempty"`
+
+	// The tokens that a bucket gains in each `window`, continuously.
+	MaxEvents int64 `json:"max_events,omitempty"`
+
+	// The time in which a bucket gains `max_events` tokens, such as `"1m"`.
+	Window caddy.Duration `json:"window,omitempty"`
+
+	// The size of a bucket: how many requests can come at once. Default: `max_events`.
+	Burst *int64 `json:"burst,omitempty"`
+
+	// IPv4 addresses that agree in this many bits share a bucket. Default: 32.
+	IPv4Prefix int `json:"ipv4_prefix,omitempty"`
+
+	// IPv6 addresses that agree in this many bits share a bucket. Default: 64.
+	IPv6Prefix int `json:"ipv6_prefix,omitempty"`
+
+	// Who decides when Redis does not answer: `local`, `allow` or `deny`.
+	// Default: the app's.
+	Fallback string `json:"fallback,omitempty"`
+
+	// A placeholder whose value replaces the limit for a request: `1000/m`,
+	// `1000/m burst 200` or `unlimited`. If it is empty or invalid, the zone's own
+	// applies. Feed it from `map` or `forward_auth`, never from the client.
+	Override string `json:"override,omitempty"`
+
+	// The tokens that a request takes: a number, or a placeholder. A value under 1
+	// or not a number is 1, and one above the burst is refused. Default: 1.
+	Cost Cost `json:"cost,omitempty"`
+
+	// A response header or trailer with the request's true cost, which replaces
+	// `cost` afterwards and can put the bucket into debt. The client does not get it.
+	CostHeader string `json:"cost_header,omitempty"`
+
+	// Charges only the responses with these statuses, such as `401` or `"4xx"`,
+	// and requests whose client hangs up first. An empty bucket refuses everything.
+	CountStatus []StatusPattern `json:"count_status,omitempty"`
+
+	// How long a key that finds its bucket empty is refused, on every instance.
+	Ban caddy.Duration `json:"ban,omitempty"`
+
+	// A request whose tokens are due within this time waits for them, and is not refused.
+	Delay caddy.Duration `json:"delay,omitempty"`
+
+	// The most requests that a key can have in flight, across instances.
+	MaxConcurrent *int `json:"max_concurrent,omitempty"`
+
+	// Counts, logs and sets the placeholders, but refuses and delays nothing.
+	DryRun bool `json:"dry_run,omitempty"`
+
+	// Decides in this process and settles with Redis in the background. No
+	// request waits for Redis, and instances together can overshoot the limit.
+	Eventual bool `json:"eventual,omitempty"`
+
+	// The status of a refusal, from 400 to 599. Default: 429.
+	Status int `json:"status,omitempty"`
+}
+
+func (z *Zone) loadMatchers(ctx caddy.Context) (matchers caddyhttp.MatcherSets, err error) {
+	if len(z.MatcherSetsRaw) == 0 {
+		return nil, nil
+	}
+	loaded, err := ctx.LoadModule(z, "MatcherSetsRaw")
+	if err == nil {
+		err = matchers.FromInterface(loaded)
+	}
+	return matchers, err
+}
+
+// Zones holds zones by name.
+type Zones map[string]*Zone
+
+// UnmarshalJSON is as strict as Caddy's own decoding, and names the zone in its errors.
+func (zs *Zones) UnmarshalJSON(data []byte) error {
+	var raw map[string]json.RawMessage
+	if err := json.Unmarshal(data, &raw); err != nil {
+		return fmt.Errorf("rate_limits must be an object with a zone under each name: %w", err)
+	}
+	*zs = Zones{}
+	for name, fields := range raw {
+		(*zs)[name] = new(Zone)
+		decoder := json.NewDecoder(bytes.NewReader(fields))
+		decoder.DisallowUnknownFields()
+		if err := decoder.Decode((*zs)[name]); err != nil {
+			if text := err.Error(); strings.HasSuffix(text, `field "rate"`) || strings.HasSuffix(text, `field "events"`) {
+				return fmt.Errorf(`zone %q: %w: in JSON, write a rate as "max_events": 100, "window": "1m"`, name, err)
+			}
+			return fmt.Errorf("zone %q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// A Cost is a number, or a placeholder in a string.
+type Cost string
+
+// UnmarshalJSON takes a number or a string.
+func (c *Cost) UnmarshalJSON(data []byte) error { return unmarshalScalar(data, (*string)(c)) }
+
+// MarshalJSON writes a number as one.
+func (c Cost) MarshalJSON() ([]byte, error) { return marshalScalar(string(c)) }
+
+// A StatusPattern is a status code, such as `401`, or a class, such as `"4xx"`.
+type StatusPattern string
+
+// UnmarshalJSON takes a number or a string.
+func (s *StatusPattern) UnmarshalJSON(data []byte) error { return unmarshalScalar(data, (*string)(s)) }
+
+// MarshalJSON writes a number as one.
+func (s StatusPattern) MarshalJSON() ([]byte, error) { return marshalScalar(string(s)) }
+
+func unmarshalScalar(data []byte, text *string) error {
+	if json.Unmarshal(data, text) == nil {
+		return nil
+	}
+	return json.Unmarshal(data, (*json.Number)(text))
+}
+
+func marshalScalar(text string) ([]byte, error) {
+	if _, err := strconv.ParseFloat(text, 64); err == nil && json.Valid([]byte(text)) {
+		return []byte(text), nil
+	}
+	return json.Marshal(text)
+}
