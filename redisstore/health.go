@@ -139,14 +139,17 @@ func (n *node) probe() error {
 	if n.store.cluster != nil {
 		key.ID = n.store.cluster.idOn(n)
 	}
-	var c call
-	c.add(&tokenbucket.Op{Kind: tokenbucket.Reset, Key: key}, 0)
+	// The order matters: once a script has deleted anything, even a full server lets it write.
+	kinds := []tokenbucket.Kind{tokenbucket.Reset}
 	if n.store.usesSlots.Load() {
-		for _, kind := range []tokenbucket.Kind{tokenbucket.Hold, tokenbucket.Acquire, tokenbucket.Release} {
-			c.add(&tokenbucket.Op{Kind: kind, Key: key}, 0)
-		}
+		kinds = append(kinds, tokenbucket.Hold, tokenbucket.Acquire, tokenbucket.Release)
 	}
-	err := n.batcher.send(n.client, []*call{&c})[0].err
+	calls := make([]*call, len(kinds))
+	for i, kind := range kinds {
+		calls[i] = new(call)
+		calls[i].add(&tokenbucket.Op{Kind: kind, Key: key}, 0)
+	}
+	err := n.batcher.send(n.client, calls)[0].err
 	if err != nil && (n.store.cluster == nil || !aboutSlots(err)) {
 		return err
 	}

@@ -140,4 +140,7 @@ func (op *Op) expiry(b Bucket) int64 {
 	return b.At + max(b.BanFor, op.Limit.TimeFor(min(b.Used, op.ceiling())).Microseconds())
 }
 
-func micros(n int64) time.Duration { return time.Duration(n) * time.Microsecond }
+// micros stops short of Never, however far a damaged timestamp lies ahead.
+func micros(n int64) time.Duration {
+	return time.Duration(min(n, int64(Never/time.Microsecond))) * time.Microsecond
+}

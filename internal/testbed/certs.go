@@ -1,0 +1,60 @@
+package testbed
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+)
+
+// CertName is the only name in the certificate of NewCerts.
+const CertName = "redis.test"
+
+// Certs are the files of a private authority, and of a certificate that it
+// signed, for a server or a client.
+type Certs struct{ CA, Cert, Key string }
+
+// NewCerts makes them.
+func NewCerts(t testing.TB) Certs {
+	t.Helper()
+	dir := t.TempDir()
+	write := func(name, kind string, der []byte, err error) string {
+		Check(t, err)
+		file := filepath.Join(dir, name)
+		Check(t, os.WriteFile(file, pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}), 0o600))
+		return file
+	}
+	newKey := func() *ecdsa.PrivateKey {
+		key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+		Check(t, err)
+		return key
+	}
+	from, until := time.Now().Add(-time.Hour), time.Now().Add(time.Hour)
+	ca, caKey := &x509.Certificate{
+		Subject: pkix.Name{CommonName: "test authority"}, NotBefore: from, NotAfter: until,
+		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
+	}, newKey()
+	leaf, leafKey := &x509.Certificate{
+		Subject: pkix.Name{CommonName: CertName}, DNSNames: []string{CertName}, NotBefore: from, NotAfter: until,
+	}, newKey()
+
+	var c Certs
+	der, err := x509.CreateCertificate(rand.Reader, ca, ca, caKey.Public(), caKey)
+	c.CA = write("ca.pem", "CERTIFICATE", der, err)
+	der, err = x509.CreateCertificate(rand.Reader, leaf, ca, leafKey.Public(), caKey)
+	c.Cert = write("cert.pem", "CERTIFICATE", der, err)
+	der, err = x509.MarshalPKCS8PrivateKey(leafKey)
+	c.Key = write("key.pem", "PRIVATE KEY", der, err)
+	return c
+}
+
+// RedisConfig makes a server speak TLS at addr too, and ask clients for a certificate.
+func (c Certs) RedisConfig(addr string) []string {
+	return []string{"tls-port " + Port(addr), "tls-ca-cert-file " + c.CA, "tls-cert-file " + c.Cert, "tls-key-file " + c.Key}
+}

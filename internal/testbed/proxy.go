@@ -1,0 +1,138 @@
+package testbed
+
+import (
+	"bytes"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+)
+
+// A ReplyFault is what a Proxy does to the replies of scripts.
+type ReplyFault int32
+
+// The faults. In each, the script has run.
+const (
+	NoFault   ReplyFault = iota
+	HangUp               // close the connection
+	Swallow              // say nothing
+	Garble               // send bytes that are not Redis's protocol
+	WrongType            // send a valid reply that is not the script's
+)
+
+// A Proxy stands between clients and a server, and adds faults.
+type Proxy struct {
+	Addr    string
+	latency atomic.Int64
+	fault   atomic.Int32
+
+	mu    sync.Mutex
+	conns map[*net.TCPConn]bool
+}
+
+// StartProxy returns a proxy to target that adds no fault yet.
+func StartProxy(t testing.TB, target string) *Proxy {
+	t.Helper()
+	p := &Proxy{Addr: FreeAddr(t), conns: map[*net.TCPConn]bool{}}
+	listener, err := net.Listen("tcp", p.Addr)
+	Check(t, err)
+	t.Cleanup(func() {
+		_ = listener.Close()
+		p.Reset()
+	})
+	go func() {
+		for {
+			client, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			go p.serve(client.(*net.TCPConn), target)
+		}
+	}()
+	return p
+}
+
+// SetLatency delays each reply.
+func (p *Proxy) SetLatency(d time.Duration) { p.latency.Store(int64(d)) }
+
+// SetFault applies until it is set again.
+func (p *Proxy) SetFault(fault ReplyFault) { p.fault.Store(int32(fault)) }
+
+// Reset breaks every open connection.
+func (p *Proxy) Reset() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for conn := range p.conns {
+		_ = conn.SetLinger(0) // RST, not FIN
+		_ = conn.Close()
+	}
+}
+
+// Connections returns how many are open.
+func (p *Proxy) Connections() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.conns)
+}
+
+func (p *Proxy) serve(client *net.TCPConn, target string) {
+	p.mu.Lock()
+	p.conns[client] = true
+	p.mu.Unlock()
+	defer func() {
+		_ = client.Close()
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.conns, client)
+	}()
+	server, err := net.Dial("tcp", target)
+	if err != nil {
+		return
+	}
+	defer server.Close()
+
+	var scripted atomic.Bool
+	go func() {
+		_, _ = io.Copy(server, io.TeeReader(client, scriptSpotter{&scripted}))
+		_ = server.Close()
+	}()
+	p.relayReplies(client, server, &scripted)
+}
+
+type scriptSpotter struct{ seen *atomic.Bool }
+
+func (s scriptSpotter) Write(b []byte) (int, error) {
+	if bytes.Contains(b, []byte("\r\neval")) {
+		s.seen.Store(true)
+	}
+	return len(b), nil
+}
+
+func (p *Proxy) relayReplies(client, server net.Conn, scripted *atomic.Bool) {
+	buf := make([]byte, 64<<10)
+	for {
+		n, err := server.Read(buf)
+		if err != nil {
+			return
+		}
+		reply := buf[:n]
+		if scripted.Load() {
+			switch ReplyFault(p.fault.Load()) {
+			case HangUp:
+				return
+			case Swallow:
+				continue
+			case Garble:
+				reply = []byte("\x00\xffHTTP/1.1 400 Bad Request\r\n\r\n")
+			case WrongType:
+				reply = []byte("+OK\r\n")
+			}
+		}
+		time.Sleep(time.Duration(p.latency.Load()))
+		if _, err := client.Write(reply); err != nil {
+			return
+		}
+	}
+}

@@ -1,0 +1,113 @@
+package testbed
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
+)
+
+func init() { logging.Disable() } // a line for each dial that a test breaks
+
+// A Redis is a server process: $REDIS_SERVER, or redis-server from the PATH.
+type Redis struct {
+	*Process
+	Addr string
+	// Client is the default user, with any password that the config requires.
+	Client *redis.Client
+
+	t    testing.TB
+	args []string
+}
+
+// NewRedis returns a server that is not running yet. Each string is a line of its config.
+func NewRedis(t testing.TB, config ...string) *Redis {
+	t.Helper()
+	r := &Redis{t: t, Addr: FreeAddr(t)}
+	dir := t.TempDir()
+	text := strings.Join(append([]string{"bind 127.0.0.1", "port " + Port(r.Addr), "dir " + strconv.Quote(dir)}, config...), "\n")
+	r.args = []string{filepath.Join(dir, "redis.conf")}
+	if strings.Contains(text, "sentinel monitor") {
+		r.args = append(r.args, "--sentinel")
+	} else {
+		text += "\nsave \"\"\nrepl-diskless-sync-delay 0"
+	}
+	Check(t, os.WriteFile(r.args[0], []byte(text+"\n"), 0o600))
+
+	opts := &redis.Options{Addr: r.Addr, DialerRetries: 1, PoolSize: 1000}
+	if match := regexp.MustCompile(`requirepass (\S+)`).FindStringSubmatch(text); match != nil {
+		opts.Password = match[1]
+	}
+	r.Client = redis.NewClient(opts)
+	t.Cleanup(func() { _ = r.Client.Close() })
+	return r
+}
+
+// StartRedis returns a running server.
+func StartRedis(t testing.TB, config ...string) *Redis {
+	t.Helper()
+	r := NewRedis(t, config...)
+	r.Start()
+	return r
+}
+
+// Start runs the server, or after Kill runs it again, empty.
+func (r *Redis) Start() {
+	r.t.Helper()
+	r.Process = Spawn(r.t, exec.Command(cmp.Or(os.Getenv("REDIS_SERVER"), "redis-server"), r.args...))
+	Eventually(r.t, "Redis listens", func() bool {
+		if r.Exited() {
+			r.t.Fatalf("Redis exited:\n%s", r.Output())
+		}
+		conn, err := net.Dial("tcp", r.Addr)
+		return err == nil && conn.Close() == nil
+	})
+}
+
+// Do runs a command, given as words, that must succeed.
+func (r *Redis) Do(command string) *redis.Cmd {
+	r.t.Helper()
+	var args []any
+	for word := range strings.FieldsSeq(command) {
+		args = append(args, word)
+	}
+	cmd := r.Client.Do(context.Background(), args...)
+	if cmd.Err() != nil {
+		r.t.Fatalf("%s: %v", command, cmd.Err())
+	}
+	return cmd
+}
+
+// Info returns the number that follows label, such as "connected_clients:", in
+// INFO, or 0 if it is not there.
+func (r *Redis) Info(label string) float64 {
+	r.t.Helper()
+	_, rest, _ := strings.Cut(r.Do("info all").String(), "\n"+label)
+	n, _ := strconv.ParseFloat(regexp.MustCompile(`^[\d.]*`).FindString(rest), 64)
+	return n
+}
+
+// Calls returns how often a command has run, in scripts too.
+func (r *Redis) Calls(command string) int { return int(r.Info("cmdstat_" + command + ":calls=")) }
+
+// Keys returns the keys that match a pattern, but for the health probe's.
+func (r *Redis) Keys(pattern string) (keys []string) {
+	r.t.Helper()
+	all, err := r.Do("keys " + pattern).StringSlice()
+	Check(r.t, err)
+	for _, key := range all {
+		if !strings.Contains(key, "~probe") {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}

@@ -1,0 +1,105 @@
+package redisstore_test
+
+import (
+	"cmp"
+	"crypto/rand"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/storetest"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
+	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
+	tb "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+// A store keeps what its hooks were told.
+type store struct {
+	*redisstore.Store
+	t testing.TB
+
+	mu       sync.Mutex
+	changes  []redisstore.Health
+	problems []redisstore.Problem
+}
+
+// open waits long unless told otherwise, so that a busy machine is no outage.
+func open(t testing.TB, opts redisstore.Options) *store {
+	t.Helper()
+	s := &store{t: t}
+	opts.Timeout = cmp.Or(opts.Timeout, 10*time.Second)
+	opts.Hooks.Misconfigured = func(problem redisstore.Problem) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.problems = append(s.problems, problem)
+	}
+	opts.Hooks.HealthChanged = func(health redisstore.Health) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.changes = append(s.changes, health)
+		if !health.Up {
+			s.problems = append(s.problems, health.LastProblem)
+		}
+	}
+	var err error
+	s.Store, err = redisstore.New(opts)
+	testbed.Check(t, err)
+	t.Cleanup(s.Close)
+	return s
+}
+
+func (s *store) reports() ([]redisstore.Health, []redisstore.Problem) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.changes, s.problems
+}
+
+func (s *store) try(op tb.Op) (tb.Result, error) { return tb.Do(s.t.Context(), s, op) }
+
+func (s *store) do(op tb.Op) tb.Result {
+	s.t.Helper()
+	result, err := s.try(op)
+	testbed.Check(s.t, err)
+	return result
+}
+
+// used is rounded, for buckets that refill too slowly to matter.
+func (s *store) used(op tb.Op) int {
+	s.t.Helper()
+	op.Kind = tb.Peek
+	return int(s.do(op).Used + 0.5)
+}
+
+// awaitWorking changes no bucket.
+func (s *store) awaitWorking(op tb.Op) time.Duration {
+	s.t.Helper()
+	op.Kind = tb.Peek
+	return testbed.Eventually(s.t, "the store works", func() bool {
+		_, err := s.try(op)
+		return err == nil
+	})
+}
+
+func (s *store) expectNoOutage() {
+	s.t.Helper()
+	if _, problems := s.reports(); len(problems) > 0 {
+		s.t.Errorf("problems: %+v", problems)
+	}
+}
+
+// slow returns a take from a bucket that does not refill during a test.
+func slow(name string) tb.Op { return storetest.Take(name, "1000/d burst 1000000") }
+
+// onShard returns slow takes whose keys the nth of so many equal shards owns.
+func onShard(n, shards int) tb.Op {
+	for i := 0; ; i++ {
+		if op := slow(fmt.Sprint("key", i)); redisstore.SlotOf(op.Key.ID)*shards/16384 == n {
+			return op
+		}
+	}
+}
+
+func redisKey(op tb.Op) string { return "rl:" + op.Key.Zone + ":{" + op.Key.ID.String() + "}" }
+
+func newPrefix() string { return rand.Text() + ":" }
