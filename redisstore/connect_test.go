@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"fmt"
 	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -36,23 +35,9 @@ func expectFix(t *testing.T, opts redisstore.Options, fix string) *store {
 	return s
 }
 
-func tlsConfig(t *testing.T, certs testbed.Certs) *tls.Config {
-	t.Helper()
-	pair, err := tls.LoadX509KeyPair(certs.Cert, certs.Key)
-	testbed.Check(t, err)
-	ca, err := os.ReadFile(certs.CA)
-	testbed.Check(t, err)
-	config := &tls.Config{RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{pair}, ServerName: testbed.CertName}
-	config.RootCAs.AppendCertsFromPEM(ca)
-	return config
-}
-
 func TestWaysToConnectAndToGetItWrong(t *testing.T) {
 	t.Parallel()
-	dir, err := os.MkdirTemp("", "rl") // a socket's path must be short
-	testbed.Check(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	certs, secure, socket := testbed.NewCerts(t), testbed.FreeAddr(t), filepath.Join(dir, "redis.sock")
+	certs, secure, socket := testbed.NewCerts(t), testbed.FreeAddr(t), testbed.SocketPath(t)
 	server := testbed.StartRedis(t, append(certs.RedisConfig(secure), "requirepass "+secret, "unixsocket "+socket,
 		"user noscript on >"+secret+" ~* +@all -evalsha", "user nowrite on >"+secret+" ~* +@all -set",
 		"user elsewhere on >"+secret+" ~other:* +@all", "user open on nopass ~* +@all")...)
@@ -60,7 +45,7 @@ func TestWaysToConnectAndToGetItWrong(t *testing.T) {
 	as := func(user string) string { return "redis://" + user + ":" + secret + "@" + server.Addr }
 	password := func() (string, string) { return "", secret }
 	changed := func(change func(*tls.Config)) *tls.Config {
-		config := tlsConfig(t, certs)
+		config := certs.ClientConfig(t)
 		change(config)
 		return config
 	}
@@ -72,8 +57,8 @@ func TestWaysToConnectAndToGetItWrong(t *testing.T) {
 		"no-password": {URL: "redis://open@" + server.Addr},
 		"unix":        {URL: "unix://" + socket, Credentials: password},
 		"caddy-unix":  {URL: "unix/" + socket, Credentials: password},
-		"tls":         {URL: at("rediss", secure), TLS: tlsConfig(t, certs)},
-		"tls-option":  {URL: at("redis", secure), TLS: tlsConfig(t, certs)},
+		"tls":         {URL: at("rediss", secure), TLS: certs.ClientConfig(t)},
+		"tls-option":  {URL: at("redis", secure), TLS: certs.ClientConfig(t)},
 	} {
 		if open(t, opts).do(slow(name)); len(server.Keys("rl:"+name+":*")) != 1 {
 			t.Errorf("%s: no bucket in Redis", name)

@@ -4,6 +4,7 @@ import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
@@ -57,4 +58,16 @@ func NewCerts(t testing.TB) Certs {
 // RedisConfig makes a server speak TLS at addr too, and ask clients for a certificate.
 func (c Certs) RedisConfig(addr string) []string {
 	return []string{"tls-port " + Port(addr), "tls-ca-cert-file " + c.CA, "tls-cert-file " + c.Cert, "tls-key-file " + c.Key}
+}
+
+// ClientConfig trusts the authority, expects CertName, and presents the certificate.
+func (c Certs) ClientConfig(t testing.TB) *tls.Config {
+	t.Helper()
+	pair, err := tls.LoadX509KeyPair(c.Cert, c.Key)
+	Check(t, err)
+	ca, err := os.ReadFile(c.CA)
+	Check(t, err)
+	config := &tls.Config{RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{pair}, ServerName: CertName}
+	config.RootCAs.AppendCertsFromPEM(ca)
+	return config
 }

@@ -5,7 +5,9 @@ import (
 	"bytes"
 	"fmt"
 	"net"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"sync"
 	"syscall"
 	"testing"
@@ -114,6 +116,15 @@ func FreeAddr(t testing.TB) string {
 }
 
 func loopback(port int) string { return fmt.Sprint("127.0.0.1:", port) }
+
+// SocketPath returns a path for a Unix socket, which t.TempDir's can be too long for.
+func SocketPath(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "rl")
+	Check(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return filepath.Join(dir, "socket")
+}
 
 // Port returns the port of a host:port.
 func Port(addr string) string {
