@@ -208,7 +208,7 @@ func (h *Handler) requireRedisForSharing(app *App) error {
 		return nil
 	}
 	return errors.New("distributed and storage have no effect here, and without Redis each instance would have a limit of its own: " +
-		"add the global option `rate_limit { redis <host:port> }`, on three lines, " +
+		"add to the global options\n\trate_limit {\n\t\tredis <host:port>\n\t}\n" +
 		`or in JSON "apps": {"rate_limit": {"redis": {"url": "<host:port>"}}}`)
 }
 

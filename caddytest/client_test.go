@@ -122,12 +122,11 @@ func (r response) remaining(zone string) int {
 	return -1
 }
 
-func (r response) expectRemaining(zone string, want int) response {
+func (r response) expectRemaining(zone string, want int) {
 	r.t.Helper()
 	if got := r.remaining(zone); got != want {
 		r.t.Errorf("%d remaining in %s, want %d: %v", got, zone, want, r.header)
 	}
-	return r
 }
 
 func from(address string) string { return "X-Forwarded-For: " + address }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"os/exec"
 	"regexp"
 	"slices"
@@ -384,4 +385,22 @@ func TestTheJSONExamplesCurlCalls(t *testing.T) {
 		t.Errorf("status: %s", status)
 	}
 	f.expectNoFallback()
+}
+
+func TestTheFleetDemo(t *testing.T) {
+	t.Parallel()
+	caddy := caddyCommand(t)
+	demo := exec.Command("go", "run", "../examples/fleet", "-caddy", caddy.Path, "-config", "../examples/fleet/Caddyfile", "-phase", "2")
+	demo.Env = append(os.Environ(), asCaddy+"=1")
+	output, err := demo.CombinedOutput()
+	if err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	// The columns are the second, admitted, refused and failed, then who decided: Redis, the cache, the fallback.
+	const some, count = ` +[1-9]\d*`, ` +\d+`
+	for _, row := range []string{
+		"2" + some + some + " +0" + some + some + count, "4" + some + count + " +0 +0" + count + some, "6" + some + some + " +0" + some + some + count,
+	} {
+		expectMatch(t, string(output), `\n +`+row+`\n`)
+	}
 }

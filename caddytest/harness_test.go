@@ -76,19 +76,13 @@ func (s setup) start(t *testing.T, config string) *instance {
 	cmd := caddyCommand(t, "run", "--config", "caddy.json")
 	c.dir, cmd.Env = cmd.Dir, append(cmd.Env, s.env...)
 	check(t, os.WriteFile(filepath.Join(c.dir, "caddy.json"), []byte(c.localize(config)), 0o600))
-	c.Process = testbed.Spawn(t, cmd)
+	c.Process = testbed.SpawnCaddy(t, cmd)
 	t.Cleanup(func() {
 		if output := c.Output(); strings.Contains(output, "DATA RACE") || strings.Contains(output, "panic") {
 			t.Errorf("Caddy raced or panicked:\n%s", output)
 		} else if t.Failed() {
 			t.Logf("the end of Caddy's log:\n%s", output[max(0, len(output)-3000):])
 		}
-	})
-	eventually(t, "Caddy serves", func() bool {
-		if c.Exited() {
-			t.Fatal("Caddy exited")
-		}
-		return strings.Contains(c.Output(), "serving initial configuration")
 	})
 	return c
 }
@@ -147,33 +141,14 @@ func (c *instance) reload(config string) {
 	c.tryReload(config).expect(http.StatusOK)
 }
 
-// metric sums the series of a metric that have all these labels, such as `zone="api"`.
-func (c *instance) metric(name string, labels ...string) (sum int) {
+func (c *instance) series(prefix string) testbed.Series {
 	c.t.Helper()
-	for _, line := range c.series(name) {
-		matches := true
-		for _, label := range labels {
-			matches = matches && strings.Contains(line, label)
-		}
-		if value, _ := strconv.ParseFloat(line[strings.LastIndexByte(line, ' ')+1:], 64); matches {
-			sum += int(value)
-		}
-	}
-	return sum
+	return testbed.Scrape(c.t, c.admin, prefix)
 }
 
-// series returns the lines of the metrics whose names start with prefix. There must be some.
-func (c *instance) series(prefix string) (lines []string) {
+func (c *instance) metric(name string, labels ...string) int {
 	c.t.Helper()
-	for line := range strings.SplitSeq(c.api(http.MethodGet, "/metrics", "").expect(http.StatusOK).body, "\n") {
-		if strings.HasPrefix(line, prefix) {
-			lines = append(lines, line)
-		}
-	}
-	if len(lines) == 0 {
-		c.t.Fatalf("no metric %s", prefix)
-	}
-	return lines
+	return c.series(name).Sum(labels...)
 }
 
 func (f fleet) decisions(labels ...string) (sum int) {

@@ -2,6 +2,7 @@
 package caddytest
 
 import (
+	"cmp"
 	"os"
 	"os/exec"
 	"testing"
@@ -24,12 +25,12 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// caddyCommand runs in a folder of its own, where it also keeps its data.
+// caddyCommand runs the test binary, or $CADDY_BINARY, in a folder of its own, where it also keeps its data.
 func caddyCommand(t *testing.T, args ...string) *exec.Cmd {
 	t.Helper()
 	self, err := os.Executable()
 	check(t, err)
-	cmd := exec.Command(self, args...)
+	cmd := exec.Command(cmp.Or(os.Getenv("CADDY_BINARY"), self), args...)
 	cmd.Dir = t.TempDir()
 	cmd.Env = append(os.Environ(), asCaddy+"=1", "XDG_CONFIG_HOME="+cmd.Dir, "XDG_DATA_HOME="+cmd.Dir, "GORACE=atexit_sleep_ms=0")
 	return cmd

@@ -278,7 +278,7 @@ func TestEveryProtocolPassesThrough(t *testing.T) {
 
 	trust := func() *tls.Config { return certs.ClientConfig(t) }
 	quic := &http3.Transport{TLSClientConfig: trust()}
-	defer quic.Close()
+	defer func() { _ = quic.Close() }()
 	transports := []http.RoundTripper{
 		&http.Transport{TLSClientConfig: trust()},
 		&http.Transport{TLSClientConfig: trust(), ForceAttemptHTTP2: true, DialContext: new(net.Dialer).DialContext},

@@ -148,7 +148,7 @@ func (c *cluster) refresh() error {
 	for _, addr := range sources {
 		c.store.workers.Go(func() {
 			client := c.store.connector.connect(addr)
-			ranges, err := client.ClusterSlots(context.Background()).Result()
+			ranges, err := client.ClusterSlots(context.Background()).Result() //nolint:staticcheck // Redis 6 has no CLUSTER SHARDS
 			answers <- answer{addr, ranges, err}
 			_ = client.Close()
 		})

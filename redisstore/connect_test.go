@@ -18,7 +18,7 @@ import (
 const secret = "s3cr3t-pw"
 
 // expectFix checks that a mistake is reported with its fix, before any request.
-func expectFix(t *testing.T, opts redisstore.Options, fix string) *store {
+func expectFix(t *testing.T, opts redisstore.Options, fix string) {
 	t.Helper()
 	opts.Timeout = short
 	s := open(t, opts)
@@ -32,7 +32,6 @@ func expectFix(t *testing.T, opts redisstore.Options, fix string) *store {
 	if strings.Contains(fmt.Sprint(problems), secret) {
 		t.Error("the password is in a report")
 	}
-	return s
 }
 
 func TestWaysToConnectAndToGetItWrong(t *testing.T) {

@@ -72,10 +72,10 @@ func (s *store) used(op tb.Op) int {
 }
 
 // awaitWorking changes no bucket.
-func (s *store) awaitWorking(op tb.Op) time.Duration {
+func (s *store) awaitWorking(op tb.Op) {
 	s.t.Helper()
 	op.Kind = tb.Peek
-	return testbed.Eventually(s.t, "the store works", func() bool {
+	testbed.Eventually(s.t, "the store works", func() bool {
 		_, err := s.try(op)
 		return err == nil
 	})

@@ -94,8 +94,9 @@ func (r *request) recycle() {
 // run returns whether the ops went in more than one call, and the first error.
 func (r *request) run(ctx context.Context, ops []tokenbucket.Op, results []tokenbucket.Result) (split bool, err error) {
 	r.submit(ops, nil, false)
-	for i := 0; i < len(r.calls); i++ {
-		c := r.calls[i]
+	for next := 0; next < len(r.calls); { // a call can split into more
+		c := r.calls[next]
+		next++
 		if !r.await(ctx, c) {
 			if err == nil {
 				err = r.gaveUp

@@ -95,7 +95,7 @@ func (b Block) unknown(written, name string) string {
 	}
 	names := Names(b.Options)
 	if meant := suggest.Closest(name, names); meant != "" {
-		return fmt.Sprintf("unknown option %q: did you mean `%s`?", written, b.Options[slices.Index(names, meant)].Usage)
+		return fmt.Sprintf("unknown option %q: perhaps you mean `%s`", written, b.Options[slices.Index(names, meant)].Usage)
 	}
 	return fmt.Sprintf("unknown option %q: the options here are %s", written, strings.Join(names, ", "))
 }

@@ -10,7 +10,6 @@ import (
 	"encoding/pem"
 	"os"
 	"path/filepath"
-	"testing"
 	"time"
 )
 
@@ -22,7 +21,7 @@ const CertName = "redis.test"
 type Certs struct{ CA, Cert, Key string }
 
 // NewCerts makes them.
-func NewCerts(t testing.TB) Certs {
+func NewCerts(t Owner) Certs {
 	t.Helper()
 	dir := t.TempDir()
 	write := func(name, kind string, der []byte, err error) string {
@@ -61,7 +60,7 @@ func (c Certs) RedisConfig(addr string) []string {
 }
 
 // ClientConfig trusts the authority, expects CertName, and presents the certificate.
-func (c Certs) ClientConfig(t testing.TB) *tls.Config {
+func (c Certs) ClientConfig(t Owner) *tls.Config {
 	t.Helper()
 	pair, err := tls.LoadX509KeyPair(c.Cert, c.Key)
 	Check(t, err)

@@ -1,20 +1,19 @@
-// Package testbed starts real servers for tests, on loopback, and breaks them on purpose.
+// Package testbed starts real servers on loopback, and breaks them on purpose,
+// for the tests, the benchmark and the demo.
 package testbed
 
 import (
 	"bytes"
 	"fmt"
 	"net"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"sync"
 	"syscall"
-	"testing"
 	"time"
 )
 
-// A Process is a child that ends with its test.
+// A Process is a child that ends with its owner.
 type Process struct {
 	cmd    *exec.Cmd
 	exited chan struct{}
@@ -24,7 +23,7 @@ type Process struct {
 }
 
 // Spawn starts cmd and collects its output.
-func Spawn(t testing.TB, cmd *exec.Cmd) *Process {
+func Spawn(t Owner, cmd *exec.Cmd) *Process {
 	t.Helper()
 	p := &Process{cmd: cmd, exited: make(chan struct{})}
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = p, p, dieWithParent()
@@ -94,7 +93,7 @@ var ports struct {
 }
 
 // FreeAddr returns a loopback address that nothing listens on, and that no other test gets.
-func FreeAddr(t testing.TB) string {
+func FreeAddr(t Owner) string {
 	t.Helper()
 	ports.Lock()
 	defer ports.Unlock()
@@ -118,13 +117,7 @@ func FreeAddr(t testing.TB) string {
 func loopback(port int) string { return fmt.Sprint("127.0.0.1:", port) }
 
 // SocketPath returns a path for a Unix socket, which t.TempDir's can be too long for.
-func SocketPath(t testing.TB) string {
-	t.Helper()
-	dir, err := os.MkdirTemp("", "rl")
-	Check(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	return filepath.Join(dir, "socket")
-}
+func SocketPath(t Owner) string { return filepath.Join(tempDir(t), "socket") }
 
 // Port returns the port of a host:port.
 func Port(addr string) string {
@@ -134,7 +127,7 @@ func Port(addr string) string {
 
 // Eventually waits until done holds, and returns how long that took. Its
 // deadline is generous, so that only a fault reaches it.
-func Eventually(t testing.TB, what string, done func() bool) time.Duration {
+func Eventually(t Owner, what string, done func() bool) time.Duration {
 	t.Helper()
 	const patience = 30 * time.Second
 	started := time.Now()
@@ -148,7 +141,7 @@ func Eventually(t testing.TB, what string, done func() bool) time.Duration {
 }
 
 // Check ends the test if err is not nil.
-func Check(t testing.TB, err error) {
+func Check(t Owner, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)

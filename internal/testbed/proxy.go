@@ -6,7 +6,6 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
-	"testing"
 	"time"
 )
 
@@ -33,7 +32,7 @@ type Proxy struct {
 }
 
 // StartProxy returns a proxy to target that adds no fault yet.
-func StartProxy(t testing.TB, target string) *Proxy {
+func StartProxy(t Owner, target string) *Proxy {
 	t.Helper()
 	p := &Proxy{Addr: FreeAddr(t), conns: map[*net.TCPConn]bool{}}
 	listener, err := net.Listen("tcp", p.Addr)

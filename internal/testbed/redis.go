@@ -10,7 +10,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"testing"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
@@ -25,12 +24,12 @@ type Redis struct {
 	// Client is the default user, with any password that the config requires.
 	Client *redis.Client
 
-	t    testing.TB
+	t    Owner
 	args []string
 }
 
 // NewRedis returns a server that is not running yet. Each string is a line of its config.
-func NewRedis(t testing.TB, config ...string) *Redis {
+func NewRedis(t Owner, config ...string) *Redis {
 	t.Helper()
 	r := &Redis{t: t, Addr: FreeAddr(t)}
 	dir := t.TempDir()
@@ -53,7 +52,7 @@ func NewRedis(t testing.TB, config ...string) *Redis {
 }
 
 // StartRedis returns a running server.
-func StartRedis(t testing.TB, config ...string) *Redis {
+func StartRedis(t Owner, config ...string) *Redis {
 	t.Helper()
 	r := NewRedis(t, config...)
 	r.Start()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"testing"
 )
 
 const slotCount = 16384
@@ -12,13 +11,13 @@ const slotCount = 16384
 // A Cluster is masters with equal ranges of slots, in order.
 type Cluster struct {
 	Masters []*Redis
-	t       testing.TB
+	t       Owner
 	nodes   []*Redis
 	config  []string
 }
 
 // StartCluster returns a cluster that serves all its slots.
-func StartCluster(t testing.TB, masters int, config ...string) *Cluster {
+func StartCluster(t Owner, masters int, config ...string) *Cluster {
 	t.Helper()
 	c := &Cluster{t: t, config: append([]string{"cluster-enabled yes", "cluster-require-full-coverage no"}, config...)}
 	for i := range masters {
@@ -87,7 +86,7 @@ type SentinelGroup struct {
 const SentinelName = "limits"
 
 // StartSentinels returns a group that fails over after half a second.
-func StartSentinels(t testing.TB, password, sentinelPassword string) *SentinelGroup {
+func StartSentinels(t Owner, password, sentinelPassword string) *SentinelGroup {
 	t.Helper()
 	auth := []string{"requirepass " + password, "masterauth " + password}
 	g := &SentinelGroup{Master: StartRedis(t, auth...)}

@@ -1,0 +1,85 @@
+MODULE := github.com/caddy-redis-ratelimit/ratelimit
+TOOLS := $(CURDIR)/.tools
+
+GOLANGCI_LINT := $(TOOLS)/golangci-lint-v2.15.0/golangci-lint
+XCADDY := $(TOOLS)/xcaddy-v0.4.5/xcaddy
+ACTIONLINT := $(TOOLS)/actionlint-1/bin/actionlint
+TRAEFIK := $(TOOLS)/traefik-3/bin/traefik
+# From conda-forge. Redis 7 is the system's, which `make test` uses.
+SERVERS := $(TOOLS)/redis-server-6.2/bin/redis-server $(TOOLS)/redis-server-8/bin/redis-server $(TOOLS)/valkey-server-9/bin/valkey-server
+
+SOAK ?= 5m
+SEED ?= 1
+FUZZ ?= 30s
+
+# One package at a time, so that the tests which judge by the clock have the machine to themselves.
+TEST := go test -race -count=1 -p 1 -parallel 4
+
+.PHONY: help build run demo test test-servers test-monitoring test-xcaddy lint lint-workflow soak fuzz bench prerequisites
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
+
+build: ## Build bin/caddy, with the plugin
+	go build -o bin/caddy ./cmd/caddy
+
+run: build ## Serve examples/quickstart on :8080
+	bin/caddy run --config examples/quickstart/Caddyfile
+
+demo: build ## Show three instances sharing a limit, and losing Redis
+	@scripts/need redis-server redis-server redis
+	go run ./examples/fleet
+
+test: prerequisites ## Run the tests, on real Redis and Caddy; installs Redis if it is missing
+	$(TEST) ./...
+
+test-servers: prerequisites $(SERVERS) ## Run the store's tests on Redis 6.2, Redis 8 and Valkey; needs micromamba
+	for server in $(SERVERS); do $$server --version && REDIS_SERVER=$$server $(TEST) ./redisstore || exit 1; done
+
+test-monitoring: prerequisites ## Check the alert rules and the fail2ban filter; installs Prometheus and fail2ban
+	@scripts/need promtool prometheus
+	@scripts/need fail2ban-regex fail2ban
+	$(TEST) -tags monitoring -run TestToolsAccept ./caddytest
+
+test-xcaddy: prerequisites $(XCADDY) ## Build the last commit with xcaddy, and see that it limits
+	rm -rf $(TOOLS)/clone && git clone --quiet . $(TOOLS)/clone
+	$(XCADDY) build $$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2) --with $(MODULE)=$(TOOLS)/clone --output $(TOOLS)/clone/caddy
+	CADDY_BINARY=$(TOOLS)/clone/caddy $(TEST) -run 'TestTheQuickstart|TestThreeInstances|TestTheSupportTicket' ./caddytest
+
+lint: $(GOLANGCI_LINT) ## Run go vet and golangci-lint, on tests and the benchmark too
+	go vet ./... && $(GOLANGCI_LINT) run
+	cd bench && go vet ./... && $(GOLANGCI_LINT) run
+
+lint-workflow: $(ACTIONLINT) ## Check the GitHub Actions workflow; needs micromamba
+	$(ACTIONLINT)
+
+soak: prerequisites ## Repeat the faults in a random order, for SOAK=5m from SEED=1
+	$(TEST) -v -timeout 0 -run TestFaults ./caddytest -soak $(SOAK) -seed $(SEED)
+
+fuzz: prerequisites ## Fuzz each parser, for FUZZ=30s
+	for package in . ./tokenbucket ./redisstore ./internal/keys; do \
+		for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz'); do \
+			go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZ) $$package || exit 1; \
+		done; \
+	done
+
+bench: build ## Measure beside the peers, and rewrite the figures in docs/performance.md
+	cd bench && PATH="$$PATH:/usr/sbin:$(dir $(TRAEFIK))" go run . $(BENCH)
+
+prerequisites:
+	@scripts/need redis-server redis-server redis
+	@scripts/need cc 'gcc libc6-dev' gcc # for the race detector
+	@scripts/need curl curl
+
+$(GOLANGCI_LINT):
+	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(patsubst golangci-lint-%,%,$(notdir $(@D)))
+
+$(XCADDY):
+	GOBIN=$(@D) go install github.com/caddyserver/xcaddy/cmd/xcaddy@$(patsubst xcaddy-%,%,$(notdir $(@D)))
+
+# A folder is named <package>-<version>, and the program after its package.
+$(SERVERS) $(ACTIONLINT) $(TRAEFIK):
+	micromamba create --quiet --yes --prefix $(@D:/bin=) --channel conda-forge '$(@F)=$(patsubst $(@F)-%,%,$(notdir $(@D:/bin=)))'
+
+.PHONY: traefik
+traefik: $(TRAEFIK) ## Fetch Traefik for the benchmark; needs micromamba

@@ -1,0 +1,137 @@
+package keys
+
+import (
+	"context"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+// request comes from 192.0.2.1.
+func request(target string, header http.Header) *http.Request {
+	r := httptest.NewRequestWithContext(context.Background(), http.MethodGet, target, nil)
+	r.Header = header
+	return caddyhttp.PrepareRequest(r, caddy.NewReplacer(), httptest.NewRecorder(), new(caddyhttp.Server))
+}
+
+func parse(t testing.TB, key string) *Template {
+	t.Helper()
+	template, err := Parse(key, 32, 64, NewAdvisor(zap.NewNop()))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return template
+}
+
+func idOf(t testing.TB, template *Template, r *http.Request) tokenbucket.ID {
+	t.Helper()
+	ids, err := template.AppendIDs(nil, r)
+	if err != nil || len(ids) != 1 {
+		t.Fatalf("got %v, %v", ids, err)
+	}
+	return ids[0]
+}
+
+// The digest is part of the stored format: if it changes, every bucket and ban is lost.
+func TestDigestsArePinned(t *testing.T) {
+	const mapped = "\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\xff\xff\xc0\x00\x02\x01"
+	r := request("/", http.Header{"A": {"abc"}, "B": {"2001:db8::1"}})
+	for key, hashed := range map[string]string{
+		"all":                           "\x03all",
+		"x{http.request.header.A}yz":    "\x01x" + "t\x03abc" + "\x02yz",
+		"{http.vars.client_ip}":         "\x00" + "a\x00" + mapped + "\x20" + "\x00",
+		"{http.request.header.Missing}": "\x00" + "s\x00" + mapped + "\x20" + "\x00",
+		"{http.request.header.B}":       "\x00" + "a\x00\x20\x01\x0d\xb8" + strings.Repeat("\x00", 12) + "\x40" + "\x00",
+	} {
+		if got := idOf(t, parse(t, key), r); got != tokenbucket.NewID([]byte(hashed)) {
+			t.Errorf("%s is no longer the digest of %q", key, hashed)
+		}
+	}
+}
+
+func TestSpellingsShareABucket(t *testing.T) {
+	for name, targets := range map[string]struct{ clean, respelt, other string }{
+		"hostport":           {"http://a.test/", "http://A.test.:080/", "http://a.test:81/"},
+		"uri":                {"/a/b?q=1", "/A//%62?q=1", "/a/b?q=2"},
+		"uri_escaped":        {"/a/b?q=1", "/a/./B?q=1", "/a/c?q=1"},
+		"orig_uri":           {"/a/b", "http://a.test/x/../a/b", "/a/b/"},
+		"orig_uri.path":      {"/a/b", "/a//B", "/a"},
+		"orig_uri.path.0":    {"/a/b", "//A/c", "/b"},
+		"uri.path_escaped":   {"/a b", "/A b", "/ab"},
+		"uri.path.dir":       {"/a/b", "/A/x/../c", "/b/b"},
+		"uri.path.file":      {"/a/b.txt", "/c/B.TXT", "/a/c.txt"},
+		"uri.path.file.base": {"/a/b.txt", "/B.png", "/c.txt"},
+		"uri.path.file.ext":  {"/a.txt", "/b.TXT", "/a.png"},
+	} {
+		template := parse(t, "{http.request."+name+"}")
+		id := func(target string) tokenbucket.ID {
+			return idOf(t, template, request(strings.ReplaceAll(target, " ", "%20"), nil))
+		}
+		if id(targets.clean) != id(targets.respelt) || id(targets.clean) == id(targets.other) {
+			t.Errorf("%s: %+v", name, targets)
+		}
+	}
+}
+
+func TestAPersonsKeyFindsTheRequestsBucket(t *testing.T) {
+	template := parse(t, `\{{http.request.host}{http.request.uri.path}{http.request.header.A}`)
+	want := idOf(t, template, request("http://a.test/b", http.Header{"A": {"2001:db8::1"}}))
+	for _, address := range []string{"2001:DB8::ffff", "2001:db8::/64", "[2001:db8::2]", "2001:db8::3%eth0"} {
+		if got, err := template.IDOf([]string{"A.test", "/B", address}); err != nil || got != want {
+			t.Errorf("%s: got %v, %v", address, got, err)
+		}
+	}
+}
+
+func TestLikelyPlaceholder(t *testing.T) {
+	for typed, want := range map[string]string{
+		"http.request.remote_ip": ClientIP, "clientip": ClientIP, "http.request.client_ip": ClientIP, "remote_addr": ClientIP,
+		"headers.X-Key": "http.request.header.X-Key", "http.request.query.id": "http.request.uri.query.id",
+		"http.request.path": "http.request.uri.path", "http.auth.user": "http.auth.user.id", "http.auth.user.id": "", "my_own_plan": "",
+	} {
+		if got := likelyPlaceholder(typed); got != want {
+			t.Errorf("%s: got %q, want %q", typed, got, want)
+		}
+	}
+}
+
+func FuzzKeys(f *testing.F) {
+	for _, seed := range [][3]string{
+		{"{http.request.header.A}", "a", "b"}, {"{", "", ""}, {"{}", "", ""}, {`\{a\}`, "", ""}, {"{{a}}", "", ""}, {"{client_ip}", "", ""},
+		{"{http.request.uri.path.99}{http.request.header.B}", "", "[::1]:80"}, {"x", "a\x00t\x01", "b"}, {"x", "1.2.3.4", "::ffff:1.2.3.4"},
+	} {
+		f.Add(seed[0], seed[1], seed[2])
+	}
+	pair := parse(f, "{http.request.header.A}{http.request.header.B}")
+	f.Fuzz(func(t *testing.T, key, a, b string) {
+		r := request("/a/b?c=d", http.Header{"A": {a}, "B": {b}})
+		// Some placeholders read files, or need a real connection.
+		if template, err := Parse(key, 32, 64, NewAdvisor(zap.NewNop())); err == nil && !strings.Contains(key, "{file.") && !strings.Contains(key, ".local") {
+			if template.String() != key {
+				t.Errorf("%q reads back as %q", key, template)
+			}
+			if ids, err := template.AppendIDs(nil, r); err != nil || len(ids) != 1 {
+				t.Errorf("%q: got %v, %v", key, ids, err)
+			}
+		}
+
+		// Moving the boundary between two values gives another bucket.
+		_, aIsAddress := parseAddress(a, true)
+		_, bIsAddress := parseAddress(b, true)
+		if joined := request("/", http.Header{"A": {a + b}}); b != "" && idOf(t, pair, joined) == idOf(t, pair, r) {
+			t.Errorf("%q and %q run together", a, b)
+		}
+		repeated, err := pair.AppendIDs(nil, request("/", http.Header{"A": {a, b, a}, "B": {b}}))
+		if err != nil || !slices.Contains(repeated, idOf(t, pair, r)) || !aIsAddress && !bIsAddress && (len(repeated) == 1) != (a == b) {
+			t.Errorf("%q and %q: got %v, %v", a, b, repeated, err)
+		}
+	})
+}

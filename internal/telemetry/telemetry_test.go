@@ -1,0 +1,84 @@
+package telemetry
+
+import (
+	"encoding/binary"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+func id(n int) (id tokenbucket.ID) {
+	binary.LittleEndian.PutUint64(id[:], uint64(n))
+	return id
+}
+
+func TestTopFindsHeavyHittersAmongAMillionAndForgets(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var top Top
+		// Hitter n comes once in each 100n refusals.
+		for i := range 1_000_000 {
+			top.Add(id(100+i), func() string { return "one-off" })
+			for n := 1; n <= 5 && i%100 == 0; n++ {
+				if i%(100*n) == 0 {
+					top.Add(id(n), func() string { return "heavy" })
+				}
+			}
+		}
+		for i, got := range top.Hitters(5) {
+			if sent := uint64(9999/(i+1) + 1); got.ID != id(i+1) || got.Key != "heavy" || got.Refusals > sent || got.Refusals < sent*9/10 {
+				t.Errorf("place %d: got %+v, after %d refusals", i+1, got, sent)
+			}
+		}
+		time.Sleep(TopWindow)
+		top.Add(id(2), nil)
+		if got := top.Hitters(20); len(got) != 20 || got[0].ID != id(1) {
+			t.Errorf("after one window: %+v", got)
+		}
+		time.Sleep(TopWindow)
+		if got := top.Hitters(20); len(got) != 1 || got[0].ID != id(2) || got[0].Refusals != 1 {
+			t.Errorf("after two windows: %+v", got)
+		}
+	})
+}
+
+func TestRefusalLogIsBoundedAndLosesNoCount(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		core, logged := observer.New(zap.InfoLevel)
+		events := make(chan Refusal, 1000)
+		log := NewRefusalLog(zap.New(core), func(r Refusal) { events <- r })
+		refuse := func(n int) {
+			bucket := tokenbucket.Key{Zone: "a", ID: id(n)}
+			log.Add(bucket, func() Refusal { return Refusal{Bucket: bucket} })
+		}
+		counts := func() (all []int64) {
+			time.Sleep(3 * time.Second)
+			for _, entry := range logged.TakeAll() {
+				all = append(all, entry.ContextMap()["count"].(int64))
+			}
+			return all
+		}
+
+		for range 7 {
+			refuse(0)
+			time.Sleep(300 * time.Millisecond)
+		}
+		if got := counts(); !slices.Equal(got, []int64{1, 3, 3}) || len(events) != 3 {
+			t.Errorf("lines for one key: %v, with %d events", got, len(events))
+		}
+		for n := range 10_000 {
+			refuse(n)
+		}
+		if got := counts(); len(got) != 101 || got[100] != 9900 {
+			t.Errorf("lines for many keys: %v", got)
+		}
+		if refuse(10_000); len(counts()) != 1 || len(events) != 104 {
+			t.Error("quiet keys keep their places")
+		}
+	})
+}
