@@ -1,0 +1,17 @@
+module github.com/caddy-redis-ratelimit/ratelimit/bench
+
+go 1.26.0
+
+require (
+	github.com/caddy-redis-ratelimit/ratelimit v0.0.0
+	github.com/go-redis/redis_rate/v10 v10.0.1
+	github.com/redis/go-redis/v9 v9.24.0
+)
+
+require (
+	github.com/cespare/xxhash/v2 v2.3.0 // indirect
+	go.uber.org/atomic v1.12.0 // indirect
+	golang.org/x/sys v0.50.0 // indirect
+)
+
+replace github.com/caddy-redis-ratelimit/ratelimit => ../

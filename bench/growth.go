@@ -1,0 +1,72 @@
+package main
+
+import (
+	"fmt"
+	"runtime"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
+	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+const maxKeys = 1_000_000
+
+// growth shows contenders that differ in one thing.
+func (b *bench) growth(title string, labels []string, contenders []func() reading) {
+	t := newTable(title, "", "Decisions a second", "Median, µs", "p99, µs", "Redis CPU a decision, µs")
+	for i, r := range interleave(contenders...) {
+		t.add(labels[i], r.perSecond, r.median, r.p99, r.redisCPU)
+	}
+	b.show(t)
+}
+
+func (b *bench) memoryStore() *tokenbucket.Memory {
+	store := tokenbucket.NewMemory(maxKeys)
+	b.Cleanup(store.Close)
+	return store
+}
+
+// On the memory store there is a caller for each core: more would measure the scheduler.
+func (b *bench) growthInKeys() {
+	var labels []string
+	var contenders []func() reading
+	for _, keys := range []int{10_000, 1_000_000, 10_000_000} {
+		l := b.ours(b.memoryStore(), manyKeys, 1)
+		b.fill(l, keys, keyLength)
+		labels, contenders = append(labels, "Memory, "+figure(float64(keys))+" keys"), append(contenders, b.drive(l, runtime.NumCPU(), keys))
+	}
+	for _, keys := range []int{10_000, 1_000_000, 10_000_000} {
+		server := testbed.StartRedis(b)
+		l := b.ours(b.redisStore(redisstore.Options{URL: server.Addr}), manyKeys, 1)
+		b.fill(l, keys, keyLength)
+		labels, contenders = append(labels, "Redis, "+figure(float64(keys))+" keys"), append(contenders, b.drive(l, manyCallers, keys, server))
+	}
+	b.growth("Growth in keys (`max_keys` is 1M, so at 10M most decisions in memory evict)", labels, contenders)
+}
+
+func (b *bench) growthInZones() {
+	var labels []string
+	var contenders []func() reading
+	for _, zones := range []int{1, 3, 10} {
+		labels = append(labels, fmt.Sprint("Memory, zones: ", zones))
+		contenders = append(contenders, b.drive(b.ours(b.memoryStore(), manyKeys, zones), runtime.NumCPU(), 10_000))
+	}
+	for _, zones := range []int{1, 3, 10} {
+		server := testbed.StartRedis(b)
+		labels = append(labels, fmt.Sprint("Redis, zones: ", zones))
+		contenders = append(contenders, b.drive(b.ours(b.redisStore(redisstore.Options{URL: server.Addr}), manyKeys, zones), manyCallers, 10_000, server))
+	}
+	b.growth("Growth in zones a request (10,000 keys)", labels, contenders)
+}
+
+func (b *bench) growthInShards() {
+	var labels []string
+	var contenders []func() reading
+	for _, shards := range []int{1, 2, 3} {
+		masters := testbed.StartCluster(b, shards).Masters
+		store := b.redisStore(redisstore.Options{URL: masters[0].Addr, Cluster: true})
+		labels = append(labels, fmt.Sprint("Cluster, shards: ", shards))
+		contenders = append(contenders, b.drive(b.ours(store, manyKeys, 1), manyCallers, 100_000, masters...))
+	}
+	b.growth("Growth in Cluster shards (100,000 keys)", labels, contenders)
+}

@@ -1,0 +1,164 @@
+package main
+
+import (
+	"context"
+	_ "embed"
+	"fmt"
+	"net/http"
+	"os/exec"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
+)
+
+//go:embed load.lua
+var loadScript string
+
+const (
+	respond    = "respond ok"
+	byFallback = `source="fallback"`
+)
+
+// A load is what wrk sends, and expects.
+type load struct {
+	connections, keys int
+	refused           bool
+}
+
+// wrk returns a contender. A turn counts only if every response was as
+// expected, the limiter really ran, and nothing fell back.
+func (b *bench) wrk(s server, l load) func() reading {
+	script := b.write("load.lua", loadScript)
+	scriptRuns := func() int {
+		if s.redis == nil {
+			return 0
+		}
+		return s.redis.Calls("evalsha")
+	}
+	return func() reading {
+		const attempts = 3
+		for range attempts {
+			decided, fellBack, ran := b.decisions(s), b.decisions(s, byFallback), scriptRuns()
+			output, err := exec.Command("wrk", "-t1", "-c"+strconv.Itoa(l.connections), fmt.Sprintf("-d%.0fs", turn.Seconds()),
+				"-s", script, "http://"+s.addr, "--", strconv.Itoa(l.keys)).CombinedOutput()
+			testbed.Check(b, err)
+			var requests, micros, broken, turned, median, p99 int
+			_, result, _ := strings.Cut(string(output), "RESULT ")
+			_, err = fmt.Sscan(result, &requests, &micros, &broken, &turned, &median, &p99)
+			testbed.Check(b, err)
+
+			limited := (s.admin == "" || b.decisions(s)-decided >= requests) && (s.redis == nil || scriptRuns() > ran)
+			if fellBack = b.decisions(s, byFallback) - fellBack; limited && broken == 0 && fellBack == 0 && turned == map[bool]int{true: requests}[l.refused] {
+				return reading{perSecond: float64(requests) / float64(micros) * 1e6, median: float64(median), p99: float64(p99)}
+			}
+			fmt.Printf("A turn does not count: limited %v, %d errors, %d of %d refused, %d by the fallback.\n", limited, broken, turned, requests, fellBack)
+		}
+		b.Fatalf("no clean turn in %d", attempts)
+		return reading{}
+	}
+}
+
+func (b *bench) caddyOnRedis(limit, handler string) server {
+	store := testbed.StartRedis(b)
+	s := b.startCaddy(store.Addr, limit, handler)
+	s.redis = store
+	return s
+}
+
+func (b *bench) proxies() {
+	backend := b.startNginx("", "return 200 ok;").addr
+	proxy := "reverse_proxy " + backend + " {\ntransport http {\nkeepalive_idle_conns_per_host 256\n}\n}"
+	setups := []struct {
+		label    string
+		server   server
+		baseline int
+	}{
+		{"Caddy, no limit", b.startCaddy("", "", proxy), 0},
+		{"Caddy, memory store", b.startCaddy("", limitByKey(""), proxy), 0},
+		{"Caddy, Redis", b.caddyOnRedis(limitByKey(""), proxy), 0},
+		{"Caddy, Redis, eventual", b.caddyOnRedis(limitByKey("eventual"), proxy), 0},
+		{"Traefik, no limit", b.startTraefik(backend, nil), 4},
+		{"Traefik, Redis", b.startTraefik(backend, testbed.StartRedis(b)), 4},
+		{"nginx, no limit", b.startNginxProxy(backend, false), 6},
+		{"nginx, limit_req", b.startNginxProxy(backend, true), 6},
+	}
+	var contenders []func() reading
+	for _, s := range setups {
+		contenders = append(contenders, b.wrk(s.server, load{connections: manyCallers, keys: 10_000}))
+	}
+	all := interleave(contenders...)
+
+	t := newTable("Through a reverse proxy (128 connections, 10,000 keys)", "", "Requests a second", "Share of no limit", "Median, µs", "p99, µs")
+	chart := panel{title: "Share of the proxy's unlimited requests a second that remains"}
+	shares := make([]sample, len(setups))
+	for i, s := range setups {
+		shares[i] = all[i].perSecond.over(all[s.baseline].perSecond)
+		if t.add(s.label, all[i].perSecond, shares[i], all[i].median, all[i].p99); i != s.baseline {
+			chart.bars = append(chart.bars, bar{s.label, shares[i], s.baseline == 0})
+		}
+	}
+	b.show(t)
+	b.panels = append(b.panels, chart)
+	b.atLeast("Through `reverse_proxy`, share of no limit: memory store", shares[1], 0.92)
+	b.atLeast("The same with Redis", shares[2], 0.80)
+	b.atLeast("The same, × Traefik's share", shares[2].over(shares[5]), 1)
+	b.atLeast("The same with `eventual`", shares[3], 0.88)
+}
+
+// farRedis returns the address of a Redis that is 5 ms away, and the round trip as measured, in µs.
+func (b *bench) farRedis() (addr string, roundTrip float64) {
+	proxy := testbed.StartProxy(b, testbed.StartRedis(b).Addr)
+	proxy.SetLatency(5 * time.Millisecond)
+	client := redis.NewClient(&redis.Options{Addr: proxy.Addr})
+	defer func() { _ = client.Close() }()
+	var trips sample
+	for range 51 {
+		started := time.Now()
+		testbed.Check(b, client.Ping(context.Background()).Err())
+		trips = append(trips, float64(time.Since(started).Microseconds()))
+	}
+	return proxy.Addr, trips.median()
+}
+
+func (b *bench) distance() {
+	far, roundTrip := b.farRedis()
+	servers := []server{b.startCaddy("", "", respond), b.startCaddy(far, limitByKey(""), respond), b.startCaddy(far, limitByKey("eventual"), respond)}
+	t := newTable(fmt.Sprintf("Median latency added, with Redis %.1f ms away", roundTrip/1e3), "", "Exact, µs", "`eventual`, µs")
+	for _, connections := range []int{1, 16} {
+		var contenders []func() reading
+		for _, s := range servers {
+			contenders = append(contenders, b.wrk(s, load{connections: connections, keys: 10_000}))
+		}
+		all := interleave(contenders...)
+		exact, eventual := all[1].median.minus(all[0].median), all[2].median.minus(all[0].median)
+		t.add(fmt.Sprint("Connections: ", connections), exact, eventual)
+		trips := exact.with(exact, func(micros, _ float64) float64 { return micros / roundTrip })
+		b.atMost(fmt.Sprintf("Redis 5 ms away, connections: %d: round trips added, exact", connections), trips, 2)
+		b.atMost("The same with `eventual`, µs", eventual, 50)
+	}
+	b.show(t)
+}
+
+func (b *bench) flood() {
+	limited := b.caddyOnRedis("rate_limit api 1/d {\nkey {header.X-Key}\n}", respond)
+	status(http.DefaultClient, limited.addr, fmt.Sprintf("%040d", 1))
+	refusals := b.wrk(limited, load{connections: manyCallers, keys: 1, refused: true})
+	var runs sample
+	all := interleave(b.wrk(b.startCaddy("", "", respond), load{connections: manyCallers, keys: 1}), func() reading {
+		before, started := limited.redis.Calls("evalsha"), time.Now()
+		defer func() {
+			runs = append(runs, float64(limited.redis.Calls("evalsha")-before)/time.Since(started).Seconds())
+		}()
+		return refusals()
+	})
+	t := newTable("A flood on one refused key", "", "Requests a second")
+	t.add("A bare `respond`", all[0].perSecond)
+	t.add("Refusals", all[1].perSecond)
+	b.show(t)
+	b.atMost("A flood on one refused key: script runs a second", runs[1:], 2)
+	b.atLeast("The same: refusals a second, × a bare `respond`", all[1].perSecond.over(all[0].perSecond), 0.8)
+}

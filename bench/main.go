@@ -1,0 +1,116 @@
+// The benchmark measures the plugin beside its peers, on loopback, in
+// interleaved rounds. Run it with `make bench`.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
+)
+
+var (
+	rounds = flag.Int("rounds", 7, "rounds of each comparison")
+	turn   = flag.Duration("turn", 2*time.Second, "length of one contender's turn in a round")
+	only   = flag.String("only", "", "run the parts that match this pattern, and write no docs")
+	caddy  = flag.String("caddy", "../bin/caddy", "a Caddy with the plugin")
+	docs   = flag.String("docs", "../docs", "the folder of performance.md")
+)
+
+// A bench is the state of one run.
+type bench struct {
+	*testbed.Scope
+	report
+}
+
+var parts = []struct {
+	name string
+	run  func(*bench)
+}{
+	{"store", (*bench).stores}, {"proxy", (*bench).proxies}, {"distance", (*bench).distance}, {"flood", (*bench).flood},
+	{"memory", (*bench).memory}, {"keys", (*bench).growthInKeys}, {"zones", (*bench).growthInZones},
+	{"shards", (*bench).growthInShards}, {"overshoot", (*bench).overshoot},
+}
+
+// programs says how to get each one that is missing.
+var programs = map[string]string{
+	"redis-server": "apt-get install redis-server",
+	"wrk":          "apt-get install wrk",
+	"nginx":        "apt-get install nginx-light",
+	"traefik":      "make traefik, which takes it from conda-forge",
+}
+
+func main() {
+	flag.Parse()
+	testbed.Main(func(s *testbed.Scope) {
+		var missing []string
+		for program, how := range programs {
+			if _, err := exec.LookPath(program); err != nil {
+				missing = append(missing, program+" is missing. Get it with: "+how)
+			}
+		}
+		if len(missing) > 0 {
+			s.Fatal(strings.Join(missing, "\n"))
+		}
+		wanted, err := regexp.Compile(*only)
+		testbed.Check(s, err)
+		*caddy, err = filepath.Abs(*caddy)
+		testbed.Check(s, err)
+
+		b := &bench{Scope: s}
+		for _, part := range parts {
+			if wanted.MatchString(part.name) {
+				s.Within(func() { part.run(b) })
+			}
+		}
+		fmt.Print("\n", b.targets.markdown())
+		if *only == "" {
+			b.publish()
+		}
+	})
+}
+
+// publish replaces the marked part of the page, and the chart.
+func (b *bench) publish() {
+	name := filepath.Join(*docs, "performance.md")
+	page, err := os.ReadFile(name)
+	testbed.Check(b, err)
+	const begin, end = "<!-- make bench writes from here -->\n", "<!-- to here -->\n"
+	before, rest, _ := strings.Cut(string(page), begin)
+	_, after, found := strings.Cut(rest, end)
+	if !found {
+		b.Fatalf("%s lacks its markers", name)
+	}
+	figures := "\n" + b.surroundings() + "\n\n" + b.targets.markdown()
+	for _, t := range b.tables {
+		figures += t.markdown()
+	}
+	testbed.Check(b, os.WriteFile(name, []byte(before+begin+figures+end+after), 0o644))
+	testbed.Check(b, os.WriteFile(filepath.Join(*docs, "performance.svg"), []byte(drawChart(b.panels)), 0o644))
+}
+
+func (b *bench) surroundings() string {
+	version := func(program string, args ...string) string {
+		output, _ := exec.Command(program, args...).CombinedOutput() // wrk fails, having printed it
+		return regexp.MustCompile(`\d+\.\d+\.\d+`).FindString(string(output))
+	}
+	cpus, _ := os.ReadFile("/proc/cpuinfo") // only on Linux
+	model := "CPU"
+	if match := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(cpus); match != nil {
+		model = string(match[1])
+	}
+	return fmt.Sprintf("Measured on %d cores (%s, %s/%s), which every process shares: %d rounds of %v turns.\n"+
+		"%s, Caddy %s, Redis %s, go-redis %s, Traefik %s, nginx %s, wrk %s.",
+		runtime.NumCPU(), model, runtime.GOOS, runtime.GOARCH, *rounds, *turn, strings.Replace(runtime.Version(), "go", "Go ", 1),
+		version(*caddy, "version"), version("redis-server", "--version"), redis.Version(),
+		version("traefik", "version"), version("nginx", "-v"), version("wrk", "-v"))
+}

@@ -1,0 +1,64 @@
+package main
+
+import (
+	"fmt"
+	"net/http"
+	"sync"
+	"sync/atomic"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
+)
+
+// overshoot floods one fresh key on every instance at once, until all refuse.
+func (b *bench) overshoot() {
+	t := newTable("Admitted beyond the burst, with `eventual`, in a flood on every instance at once", "", "Burst 100", "Burst 1,000", "Burst 10,000")
+	far, _ := b.farRedis()
+	for _, redis := range [][2]string{{"Redis on loopback", testbed.StartRedis(b).Addr}, {"Redis 5 ms away", far}} {
+		for _, instances := range []int{2, 4} {
+			var excesses []sample
+			for _, burst := range []int{100, 1000, 10_000} {
+				b.Within(func() {
+					var fleet []server
+					for range instances {
+						fleet = append(fleet, b.startCaddy(redis[1], fmt.Sprintf("rate_limit api %d/100d {\nkey {header.X-Key}\neventual\n}", burst), respond))
+					}
+					var excess sample
+					for round := range *rounds {
+						excess = append(excess, float64(b.drain(fleet, fmt.Sprint(instances, "-", burst, "-", round), burst)-burst))
+					}
+					excesses = append(excesses, excess)
+				})
+			}
+			t.add(fmt.Sprintf("%d instances, %s", instances, redis[0]), excesses...)
+		}
+	}
+	b.show(t)
+}
+
+// drain returns how many requests were admitted.
+func (b *bench) drain(fleet []server, key string, burst int) int {
+	const connections, refusals = 4, 200
+	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: connections}}
+	defer client.CloseIdleConnections()
+	var admitted atomic.Int64
+	var clients sync.WaitGroup
+	for i := range connections * len(fleet) {
+		clients.Go(func() {
+			for refused := 0; refused < refusals; {
+				switch code := status(client, fleet[i%len(fleet)].addr, key); {
+				case code == http.StatusTooManyRequests:
+					refused++
+				case code != http.StatusOK || admitted.Add(1) > int64(2*burst*len(fleet)):
+					b.Fatalf("status %d after %d admissions", code, admitted.Load())
+				}
+			}
+		})
+	}
+	clients.Wait()
+	for _, s := range fleet {
+		if b.decisions(s, byFallback) > 0 {
+			b.Fatal("the fallback decided")
+		}
+	}
+	return int(admitted.Load())
+}

@@ -1,0 +1,142 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// A sample has one figure for each round.
+type sample []float64
+
+func (s sample) quantile(q float64) float64 {
+	return slices.Sorted(slices.Values(s))[int(math.Round(q*float64(len(s)-1)))]
+}
+
+func (s sample) median() float64 { return s.quantile(0.5) }
+
+// over divides round by round, so that the machine's drift cancels.
+func (s sample) over(other sample) sample {
+	return s.with(other, func(a, b float64) float64 { return a / b })
+}
+
+func (s sample) minus(other sample) sample {
+	return s.with(other, func(a, b float64) float64 { return a - b })
+}
+
+func (s sample) with(other sample, combine func(a, b float64) float64) (combined sample) {
+	for i := range s {
+		combined = append(combined, combine(s[i], other[i]))
+	}
+	return combined
+}
+
+// String gives the median, and the range if there is one.
+func (s sample) String() string {
+	low, high := figure(slices.Min(s)), figure(slices.Max(s))
+	if low == high {
+		return low
+	}
+	return fmt.Sprintf("%s (%s to %s)", figure(s.median()), low, high)
+}
+
+// figure keeps three digits.
+func figure(n float64) string {
+	switch size := math.Abs(n); {
+	case size >= 1e6:
+		return figure(n/1e6) + "M"
+	case size >= 1e4:
+		return figure(n/1e3) + "k"
+	case size >= 100 || n == math.Trunc(n):
+		return strconv.FormatFloat(n, 'f', 0, 64)
+	case size >= 10:
+		return strconv.FormatFloat(n, 'f', 1, 64)
+	case size >= 1:
+		return strconv.FormatFloat(n, 'f', 2, 64)
+	default:
+		return strconv.FormatFloat(n, 'f', 3, 64)
+	}
+}
+
+// A reading is what one turn measured.
+type reading struct {
+	perSecond float64
+	// These are in microseconds.
+	median, p99, redisCPU float64
+}
+
+// readings are a contender's turns.
+type readings struct{ perSecond, median, p99, redisCPU sample }
+
+// interleave gives each contender a turn to warm up, then one in each round,
+// starting with another each time.
+func interleave(contenders ...func() reading) []readings {
+	all := make([]readings, len(contenders))
+	for round := range *rounds + 1 {
+		for i := range contenders {
+			i = (i + round) % len(contenders)
+			if got, r := contenders[i](), &all[i]; round > 0 {
+				r.perSecond, r.redisCPU = append(r.perSecond, got.perSecond), append(r.redisCPU, got.redisCPU)
+				r.median, r.p99 = append(r.median, got.median), append(r.p99, got.p99)
+			}
+		}
+	}
+	return all
+}
+
+type table struct {
+	title string
+	rows  [][]string // the first is the heading
+}
+
+func (t *table) markdown() string {
+	if len(t.rows) == 0 {
+		return ""
+	}
+	text := "### " + t.title + "\n\n"
+	for i, row := range t.rows {
+		text += "| " + strings.Join(row, " | ") + " |\n"
+		if i == 0 {
+			text += strings.Repeat("|---", len(row)) + "|\n"
+		}
+	}
+	return text + "\n"
+}
+
+func (t *table) add(label string, samples ...sample) {
+	row := []string{label}
+	for _, s := range samples {
+		row = append(row, s.String())
+	}
+	t.rows = append(t.rows, row)
+}
+
+func newTable(title string, heading ...string) *table { return &table{title, [][]string{heading}} }
+
+type report struct {
+	targets table
+	tables  []*table
+	panels  []panel
+}
+
+func (r *report) show(t *table) {
+	r.tables = append(r.tables, t)
+	fmt.Print(t.markdown())
+}
+
+func (r *report) atLeast(measure string, got sample, target float64) {
+	r.judge(measure, got, "≥ "+figure(target), got.median() >= target)
+}
+
+func (r *report) atMost(measure string, got sample, target float64) {
+	r.judge(measure, got, "≤ "+figure(target), got.median() <= target)
+}
+
+func (r *report) judge(measure string, got sample, target string, met bool) {
+	if r.targets.rows == nil {
+		r.targets = *newTable("Targets", "Measure", "Measured", "Target", "Met")
+	}
+	r.targets.rows = append(r.targets.rows, []string{measure, got.String(), target, map[bool]string{true: "yes", false: "**no**"}[met]})
+}

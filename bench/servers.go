@@ -1,0 +1,109 @@
+package main
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
+)
+
+// A server is something that wrk can load.
+type server struct {
+	addr  string
+	admin string // of a Caddy that limits
+	redis *testbed.Redis
+}
+
+func (b *bench) write(name, content string) string {
+	path := filepath.Join(b.TempDir(), name)
+	testbed.Check(b, os.WriteFile(path, []byte(content), 0o644))
+	return path
+}
+
+// startCaddy takes the address of its Redis, or "" for none.
+func (b *bench) startCaddy(redis, limit, handler string) server {
+	s, admin := server{addr: testbed.FreeAddr(b)}, testbed.FreeAddr(b)
+	if limit != "" {
+		s.admin = admin
+	}
+	if redis != "" {
+		redis = "rate_limit {\nredis " + redis + "\n}"
+	}
+	config := fmt.Sprintf("{\nadmin %s\npersist_config off\ndefault_bind 127.0.0.1\n%s\n}\n:%s {\n%s\n%s\n}\n",
+		admin, redis, testbed.Port(s.addr), limit, handler)
+	testbed.SpawnCaddy(b, exec.Command(*caddy, "run", "--config", b.write("Caddyfile", config)))
+	return s
+}
+
+// limitByKey admits every request of a run, and keeps every bucket.
+func limitByKey(options string) string {
+	return fmt.Sprintf("rate_limit api %d/d {\nkey {header.X-Key}\nburst %d\n%s\n}", manyKeys.perDay, manyKeys.burst, options)
+}
+
+func (b *bench) startNginx(httpConfig, location string) server {
+	s, dir := server{addr: testbed.FreeAddr(b)}, b.TempDir()
+	config := "daemon off; master_process off; pid nginx.pid; error_log stderr; events { worker_connections 4096; }\n" +
+		"http { access_log off; keepalive_requests 100000000;\n"
+	for _, kind := range []string{"client_body", "proxy", "fastcgi", "uwsgi", "scgi"} {
+		config += kind + "_temp_path " + dir + ";\n"
+	}
+	config += httpConfig + "\nserver { listen " + s.addr + "; location / { " + location + " } } }\n"
+	testbed.Spawn(b, exec.Command("nginx", "-e", "stderr", "-p", dir, "-c", b.write("nginx.conf", config)))
+	b.awaitServing(s)
+	return s
+}
+
+func (b *bench) startNginxProxy(backend string, limited bool) server {
+	upstream := "upstream backend { server " + backend + "; keepalive 256; keepalive_requests 100000000; }"
+	location := `proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection "";`
+	if limited {
+		upstream += "limit_req_zone $http_x_key zone=api:16m rate=1r/m;"
+		location += fmt.Sprintf("limit_req zone=api burst=%d nodelay;", manyKeys.burst)
+	}
+	return b.startNginx(upstream, location)
+}
+
+// startTraefik limits if it has a Redis.
+func (b *bench) startTraefik(backend string, redis *testbed.Redis) server {
+	s := server{addr: testbed.FreeAddr(b), redis: redis}
+	config := "[http.services.backend.loadBalancer]\nservers = [{url = \"http://" + backend + "\"}]\n" +
+		"[http.routers.all]\nrule = \"PathPrefix(`/`)\"\nservice = \"backend\"\n"
+	if redis != nil {
+		config += fmt.Sprintf("middlewares = [\"api\"]\n[http.middlewares.api.rateLimit]\naverage = %d\nperiod = \"24h\"\nburst = %d\n"+
+			"sourceCriterion.requestHeaderName = \"X-Key\"\nredis.endpoints = [%q]\n", manyKeys.perDay, manyKeys.burst, redis.Addr)
+	}
+	testbed.Spawn(b, exec.Command("traefik", "--global.checknewversion=false", "--global.sendanonymoususage=false",
+		"--entrypoints.web.address="+s.addr, "--providers.file.filename="+b.write("routes.toml", config)))
+	b.awaitServing(s)
+	return s
+}
+
+func (b *bench) awaitServing(s server) {
+	testbed.Eventually(b, s.addr+" serves", func() bool { return status(http.DefaultClient, s.addr, "ready") == http.StatusOK })
+}
+
+// status returns 0 if the request fails.
+func status(client *http.Client, addr, key string) int {
+	request, err := http.NewRequest(http.MethodHead, "http://"+addr, nil)
+	if err != nil {
+		return 0
+	}
+	request.Header.Set("X-Key", key)
+	response, err := client.Do(request)
+	if err != nil {
+		return 0
+	}
+	defer response.Body.Close()
+	return response.StatusCode
+}
+
+// decisions counts those of a Caddy that limits.
+func (b *bench) decisions(s server, labels ...string) int {
+	if s.admin == "" {
+		return 0
+	}
+	return testbed.Scrape(b, s.admin, "caddy_rate_limit_decisions_total").Sum(labels...)
+}
