@@ -26,7 +26,9 @@ const (
 // A load is what wrk sends, and expects.
 type load struct {
 	connections, keys int
-	refused           bool
+	// pauseMillis is the longest that a connection waits between requests, at random.
+	pauseMillis int
+	refused     bool
 }
 
 // wrk returns a contender. A turn counts only if every response was as
@@ -44,7 +46,7 @@ func (b *bench) wrk(s server, l load) func() reading {
 		for range attempts {
 			decided, fellBack, ran := b.decisions(s), b.decisions(s, byFallback), scriptRuns()
 			output, err := exec.Command("wrk", "-t1", "-c"+strconv.Itoa(l.connections), fmt.Sprintf("-d%.0fs", turn.Seconds()),
-				"-s", script, "http://"+s.addr, "--", strconv.Itoa(l.keys)).CombinedOutput()
+				"-s", script, "http://"+s.addr, "--", strconv.Itoa(l.keys), strconv.Itoa(l.pauseMillis)).CombinedOutput()
 			testbed.Check(b, err)
 			var requests, micros, broken, turned, median, p99 int
 			_, result, _ := strings.Cut(string(output), "RESULT ")
@@ -128,16 +130,23 @@ func (b *bench) distance() {
 	far, roundTrip := b.farRedis()
 	servers := []server{b.startCaddy("", "", respond), b.startCaddy(far, limitByKey(""), respond), b.startCaddy(far, limitByKey("eventual"), respond)}
 	t := newTable(fmt.Sprintf("Median latency added, with Redis %.1f ms away", roundTrip/1e3), "", "Exact, µs", "`eventual`, µs")
-	for _, connections := range []int{1, 16} {
+	for _, clients := range []struct {
+		label string
+		load
+	}{
+		{"one client", load{connections: 1, keys: 10_000}},
+		{"64 clients at random times", load{connections: 64, keys: 10_000, pauseMillis: 40}},
+		{"16 clients without a pause", load{connections: 16, keys: 10_000}},
+	} {
 		var contenders []func() reading
 		for _, s := range servers {
-			contenders = append(contenders, b.wrk(s, load{connections: connections, keys: 10_000}))
+			contenders = append(contenders, b.wrk(s, clients.load))
 		}
 		all := interleave(contenders...)
 		exact, eventual := all[1].median.minus(all[0].median), all[2].median.minus(all[0].median)
-		t.add(fmt.Sprint("Connections: ", connections), exact, eventual)
+		t.add(clients.label, exact, eventual)
 		trips := exact.with(exact, func(micros, _ float64) float64 { return micros / roundTrip })
-		b.atMost(fmt.Sprintf("Redis 5 ms away, connections: %d: round trips added, exact", connections), trips, 2)
+		b.atMost("Redis 5 ms away, "+clients.label+": round trips added", trips, 2)
 		b.atMost("The same with `eventual`, µs", eventual, 50)
 	}
 	b.show(t)

@@ -5,6 +5,10 @@ function init(args)
   for n = 1, tonumber(args[1]) do
     requests[n] = wrk.format("GET", "/", { ["X-Key"] = string.format("%040d", n) })
   end
+  local longestPause = tonumber(args[2])
+  if longestPause > 0 then
+    delay = function() return math.random(0, longestPause) end
+  end
 end
 
 function request()

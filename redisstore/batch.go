@@ -19,7 +19,7 @@ type run struct {
 	err   error
 }
 
-// A batcher turns calls into runs of the script. It belongs to one goroutine,
+// A batcher turns calls into runs of the script. It serves one batch at a time,
 // and keeps its buffers from batch to batch.
 type batcher struct {
 	store    *Store
@@ -35,11 +35,11 @@ func newBatcher(store *Store) *batcher {
 
 // send runs calls in one round trip, or two if the server lacks the script. The
 // runs that it returns are valid until the next send.
-func (b *batcher) send(client *redis.Client, calls []*call) []run {
+func (b *batcher) send(ctx context.Context, client *redis.Client, calls []*call) []run {
 	b.group(calls)
-	b.execute(client, "evalsha", b.store.script.digest, func(*run) bool { return true })
+	b.execute(ctx, client, "evalsha", b.store.script.digest, func(*run) bool { return true })
 	// NOSCRIPT is the one error that proves that nothing ran.
-	b.execute(client, "eval", b.store.script.source, func(r *run) bool {
+	b.execute(ctx, client, "eval", b.store.script.source, func(r *run) bool {
 		return r.err != nil && redis.HasErrorPrefix(r.err, "NOSCRIPT")
 	})
 	return b.runs
@@ -68,9 +68,8 @@ func (b *batcher) group(calls []*call) {
 	}
 }
 
-// execute pipelines the wanted runs. The client's socket timeouts bound it.
-func (b *batcher) execute(client *redis.Client, command, script string, wanted func(*run) bool) {
-	ctx := context.Background()
+// execute pipelines the wanted runs.
+func (b *batcher) execute(ctx context.Context, client *redis.Client, command, script string, wanted func(*run) bool) {
 	var pipeline redis.Pipeliner
 	for i := range b.runs {
 		r := &b.runs[i]
@@ -101,23 +100,10 @@ func (b *batcher) execute(client *redis.Client, command, script string, wanted f
 
 // arguments returns the whole command for one run, in the form go-redis takes.
 func (b *batcher) arguments(command, script string, calls []*call) []any {
-	const opSize, keySize = 54, 48 // enough for most, to size the buffers
-	ops := countOps(calls)
-	plan := appendFloats(make([]byte, 0, clockSize+ops*opSize), float64(b.store.now().UnixMicro()))
+	const planSize, keySize = 256, 40 // enough for most, to size the buffers
 	b.keys = b.keys[:0]
-	for _, c := range calls {
-		plan = appendUint16(plan, len(c.ops))
-		for i := range c.ops {
-			key := keyOf(&c.ops[i])
-			index, seen := b.keyIndex[key]
-			if !seen {
-				b.keys = append(b.keys, key)
-				index = len(b.keys)
-				b.keyIndex[key] = index
-			}
-			plan = appendOp(plan, &c.ops[i], index)
-		}
-	}
+	plan := appendFloats(make([]byte, 0, planSize+4*len(calls)), float64(b.store.now().UnixMicro()))
+	plan = appendPlan(plan, calls, b.indexOf)
 
 	args := append(make([]any, 0, len(b.keys)+4), command, script, len(b.keys))
 	names := make([]byte, 0, len(b.keys)*keySize)
@@ -128,6 +114,17 @@ func (b *batcher) arguments(command, script string, calls []*call) []any {
 		delete(b.keyIndex, b.keys[i])
 	}
 	return append(args, plan)
+}
+
+// indexOf counts as Lua does, from 1.
+func (b *batcher) indexOf(key redisKey) int {
+	index, seen := b.keyIndex[key]
+	if !seen {
+		b.keys = append(b.keys, key)
+		index = len(b.keys)
+		b.keyIndex[key] = index
+	}
+	return index
 }
 
 // A script is the Lua source with the digest by which Redis knows it.

@@ -18,12 +18,10 @@ import (
 	"github.com/redis/go-redis/v9/maintnotifications"
 )
 
-// Connections are renewed within the hour, so that a rotated token gets used,
-// and dropped when idle before a cloud's load balancer drops them silently.
+// Connections are renewed within the hour, so that a rotated token gets used.
 const (
 	connLifetime = 45 * time.Minute
 	connJitter   = 5 * time.Minute
-	connIdleTime = 5 * time.Minute
 )
 
 var (
@@ -127,13 +125,13 @@ func (c *connector) connect(addr string) *redis.Client {
 		CredentialsProvider:      c.credentials,
 		AuthEmptyPassword:        true, // or a username alone would be ignored
 		MaxRetries:               -1,
+		ContextTimeoutEnabled:    true,
 		DialerRetries:            1,
 		DialTimeout:              2 * ioTimeout,
 		ReadTimeout:              ioTimeout,
 		WriteTimeout:             ioTimeout,
 		PoolSize:                 maxStumbles + 1, // the pool fails fast after this many failed dials
 		PipelinePoolSize:         -1,
-		ConnMaxIdleTime:          connIdleTime,
 		ConnMaxLifetime:          connLifetime,
 		ConnMaxLifetimeJitter:    connJitter,
 		DisableIdentity:          true,

@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"context"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -45,6 +46,9 @@ func (s *Store) UseVirtualTime(now func() time.Time, expires bool) {
 // UseClock sets the instance's clock, which the script takes only if TIME is refused.
 func (s *Store) UseClock(now func() time.Time) { s.now = now }
 
+// UseHeartbeat sets how often an idle node is probed.
+func (s *Store) UseHeartbeat(every time.Duration) { s.heartbeat = every }
+
 // SlotOf is the cluster slot of an ID.
 var SlotOf = slotOf
 
@@ -59,6 +63,6 @@ func (s *Store) Queued() int {
 func (s *Store) Unbatched(client *redis.Client) func([]tokenbucket.Op, []tokenbucket.Result) error {
 	b := newBatcher(s)
 	return func(ops []tokenbucket.Op, results []tokenbucket.Result) error {
-		return b.send(client, []*call{{ops: ops, results: results}})[0].err
+		return b.send(context.Background(), client, []*call{{ops: ops, results: results}})[0].err
 	}
 }

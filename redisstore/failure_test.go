@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/storetest"
 	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
 	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
 	tb "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
@@ -48,6 +51,40 @@ func TestWaitingCallersLeaveInOneScriptRun(t *testing.T) {
 	// The stalled batch makes one call of each.
 	if server.Calls("evalsha") != 2 || server.Calls("time") != 2 || server.Calls("mget") != 2 || server.Calls("set") != 11 || s.used(slow("3")) != 20 {
 		t.Errorf("%s", server.Do("info commandstats"))
+	}
+}
+
+func TestRepeatsInOneBatchGetTheAnswersOfSeparateRequests(t *testing.T) {
+	t.Parallel()
+	server := testbed.StartRedis(t)
+	s, clock := open(t, redisstore.Options{URL: server.Addr}), storetest.NewClock()
+	s.UseVirtualTime(clock.Now, true)
+	plain := storetest.Take("plain", "10/s")
+	plain.Cost = 3
+	banning, borrowing, cheaper, wider := sibling(plain, "banning"), sibling(plain, "borrowing"), plain, plain
+	banning.Ban, borrowing.MaxWait, cheaper.Cost, wider.Limit = time.Minute, 600*time.Millisecond, 1, storetest.Take("", "20/s").Limit
+	var ops []tb.Op
+	for _, op := range []tb.Op{sibling(plain, "other"), plain, cheaper, wider, banning, sibling(plain, "third"), borrowing} {
+		ops = append(ops, slices.Repeat([]tb.Op{op}, 6)...)
+	}
+
+	resume, got := stall(t, server, s), make([]tb.Result, len(ops))
+	var callers sync.WaitGroup
+	for i, op := range ops {
+		callers.Go(func() { got[i], _ = s.try(op) })
+		for s.Queued() <= i {
+			runtime.Gosched()
+		}
+	}
+	resume()
+	callers.Wait()
+
+	buckets, now := map[tb.Key]tb.Bucket{}, clock.Now().UnixMicro()
+	for i, op := range ops {
+		bucket, verdict := op.Step(buckets[op.Key], now, true)
+		if buckets[op.Key] = bucket; got[i] != op.Result(verdict, bucket, now) {
+			t.Errorf("request %d, in zone %s: got %+v, want %+v", i, op.Key.Zone, got[i], op.Result(verdict, bucket, now))
+		}
 	}
 }
 
@@ -103,9 +140,9 @@ func TestAFrozenServerIsWaitedForThreeTimes(t *testing.T) {
 	}
 	server.Thaw()
 	s.awaitWorking(op)
-	// The others were decided elsewhere before they could be sent.
-	if used := s.used(op); used != 1 {
-		t.Errorf("%d were charged, want the one that was in flight", used)
+	// One was sent by its caller and one by the node. The third never left the queue.
+	if used := s.used(op); used < 1 || used > 2 {
+		t.Errorf("%d were charged, want those that were in flight", used)
 	}
 	testbed.Eventually(t, "the outage and its end are reported", func() bool {
 		changes, _ := s.reports()
@@ -229,6 +266,19 @@ func TestAHandshakeMayTakeLongerThanTheTimeout(t *testing.T) {
 	if got := s.do(slow("a")); got.Used != 1 {
 		t.Errorf("got %+v", got)
 	}
+}
+
+func TestAnIdleStoreStaysConnectedAndNoticesAnOutage(t *testing.T) {
+	t.Parallel()
+	server := testbed.StartRedis(t)
+	s := open(t, redisstore.Options{URL: server.Addr})
+	s.UseHeartbeat(20 * time.Millisecond)
+	s.do(slow("a"))
+	server.Do("client kill type normal")
+	testbed.Eventually(t, "it has connected again", func() bool { return server.Info("connected_clients:") == 2 })
+	s.expectNoOutage()
+	server.Kill()
+	testbed.Eventually(t, "the node is down", func() bool { return !s.Nodes()[0].Up })
 }
 
 func TestAClosedStoreSaysSo(t *testing.T) {

@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"context"
 	"time"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
@@ -52,7 +53,7 @@ func (n *node) steadied() {
 	n.stumbles = 0
 }
 
-// markDown is for the node's own goroutine.
+// markDown needs n.sending.
 func (n *node) markDown(err error) {
 	problem := n.store.connector.diagnose(err, n.answered)
 	n.store.hooks.Failed()
@@ -149,7 +150,7 @@ func (n *node) probe() error {
 		calls[i] = new(call)
 		calls[i].add(&tokenbucket.Op{Kind: kind, Key: key}, 0)
 	}
-	err := n.batcher.send(n.client, calls)[0].err
+	err := n.batcher.send(context.Background(), n.client, calls)[0].err
 	if err != nil && (n.store.cluster == nil || !aboutSlots(err)) {
 		return err
 	}

@@ -2,6 +2,7 @@ package redisstore_test
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"fmt"
 	"sync"
@@ -55,7 +56,8 @@ func (s *store) reports() ([]redisstore.Health, []redisstore.Problem) {
 	return s.changes, s.problems
 }
 
-func (s *store) try(op tb.Op) (tb.Result, error) { return tb.Do(s.t.Context(), s, op) }
+// try cannot be cancelled, like the plugin's requests, and so may send its own call.
+func (s *store) try(op tb.Op) (tb.Result, error) { return tb.Do(context.Background(), s, op) }
 
 func (s *store) do(op tb.Op) tb.Result {
 	s.t.Helper()

@@ -1,7 +1,9 @@
 package redisstore
 
 import (
+	"context"
 	"errors"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -25,7 +27,9 @@ type node struct {
 	retired chan struct{}
 	down    atomic.Bool
 
-	// These belong to the goroutine.
+	// sending is held by whoever uses the connection, and covers these.
+	sending  sync.Mutex
+	warm     bool // the last batch went well
 	client   *redis.Client
 	batcher  *batcher
 	answered bool           // ever, which rules out some mistakes in the options
@@ -84,11 +88,15 @@ func (n *node) retire() {
 }
 
 func (n *node) serve() {
+	n.sending.Lock()
+	defer n.sending.Unlock()
 	n.client = n.store.connector.connect(n.addr)
 	defer func() { _ = n.client.Close() }() // a probe replaces the client
 	if err := n.probe(); err != nil {
 		n.markDown(err)
 	}
+	heartbeat := time.NewTicker(n.store.heartbeat)
+	defer heartbeat.Stop()
 	var batch []*call
 	for {
 		if n.down.Load() && !n.awaitRecovery() {
@@ -97,14 +105,52 @@ func (n *node) serve() {
 		last := isClosed(n.retired) // read first, so that no call is left behind
 		switch batch = n.dequeue(batch[:0]); {
 		case len(batch) > 0:
-			n.send(batch)
+			n.send(context.Background(), batch) // the socket timeouts bound it
 			clear(batch)
 		case last:
 			return
 		default:
-			<-n.wake
+			n.rest(heartbeat.C)
 		}
 	}
+}
+
+// rest leaves the connection to callers until there is work. The heartbeat keeps
+// it open through a quiet night, so that no request pays for a handshake.
+func (n *node) rest(heartbeat <-chan time.Time) {
+	n.sending.Unlock()
+	select {
+	case <-n.wake:
+		n.sending.Lock()
+	case <-heartbeat:
+		if n.sending.Lock(); n.probe() == nil {
+			return
+		}
+		if err := n.reconnect(); err != nil {
+			n.markDown(err)
+		}
+	}
+}
+
+// sendNow lets a caller that finds the node idle send its own call, which saves
+// two switches of goroutine: a sixth of a round trip on loopback. It leaves a
+// cold connection to the node's goroutine, whose handshake has no such deadline.
+func (n *node) sendNow(c *call, deadline time.Time) bool {
+	if !n.sending.TryLock() {
+		return false
+	}
+	defer n.sending.Unlock()
+	n.mu.Lock()
+	idle := len(n.queue) == 0 && !n.down.Load() && !isClosed(n.retired)
+	n.mu.Unlock()
+	if !idle || !n.warm {
+		return false
+	}
+	ctx, cancel := context.WithDeadline(context.Background(), deadline)
+	defer cancel()
+	c.node.Store(n)
+	n.send(ctx, []*call{c})
+	return true
 }
 
 // dequeue moves up to maxBatch ops from the queue to batch.
@@ -125,15 +171,17 @@ func (n *node) dequeue(batch []*call) []*call {
 	return batch
 }
 
-func (n *node) send(batch []*call) {
+func (n *node) send(ctx context.Context, batch []*call) {
 	sent := time.Now()
-	runs := n.batcher.send(n.client, batch)
+	runs := n.batcher.send(ctx, n.client, batch)
 	took := time.Since(sent)
 	n.store.hooks.RoundTrip(took)
 
 	inTime := false
+	n.warm = true
 	for i := range runs {
 		if r := &runs[i]; r.err != nil {
+			n.warm = false
 			n.failed(r, sent)
 		} else {
 			n.answered = true
@@ -175,6 +223,9 @@ func (n *node) failed(r *run, sent time.Time) {
 		// The server says itself that it is unfit. Counting would never get there:
 		// out of memory, for one, it still answers every batch that writes nothing.
 		n.markDown(r.err)
+	case errors.Is(r.err, os.ErrDeadlineExceeded), errors.Is(r.err, context.DeadlineExceeded):
+		r.err = ErrTimeout
+		fallthrough
 	default:
 		n.stumbled(sent, r.err)
 	}

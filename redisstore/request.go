@@ -60,13 +60,6 @@ func (c *call) recycle() {
 	callPool.Put(c)
 }
 
-func countOps(calls []*call) (ops int) {
-	for _, c := range calls {
-		ops += len(c.ops)
-	}
-	return ops
-}
-
 // A request is one Apply: its calls, and the one timeout that they share.
 type request struct {
 	store   *Store
@@ -93,7 +86,10 @@ func (r *request) recycle() {
 
 // run returns whether the ops went in more than one call, and the first error.
 func (r *request) run(ctx context.Context, ops []tokenbucket.Op, results []tokenbucket.Result) (split bool, err error) {
-	r.submit(ops, nil, false)
+	r.split(ops, nil, false)
+	if !r.sendNow(ctx) {
+		r.route(0)
+	}
 	for next := 0; next < len(r.calls); { // a call can split into more
 		c := r.calls[next]
 		next++
@@ -109,10 +105,10 @@ func (r *request) run(ctx context.Context, ops []tokenbucket.Op, results []token
 				results[place] = c.results[j]
 			}
 		case r.gaveUp == nil && redis.HasErrorPrefix(c.err, "CROSSSLOT"):
-			r.submit(c.ops, c.places, false)
+			r.route(r.split(c.ops, c.places, false))
 		case r.gaveUp == nil && redis.HasErrorPrefix(c.err, "TRYAGAIN") && !c.alone:
 			// While a slot migrates, only single keys are served.
-			r.submit(c.ops, c.places, true)
+			r.route(r.split(c.ops, c.places, true))
 		case err == nil:
 			err = c.err
 		}
@@ -124,8 +120,9 @@ func (r *request) run(ctx context.Context, ops []tokenbucket.Op, results []token
 	return split, err
 }
 
-// submit queues ops in as few calls as the server allows. Nil places are 0, 1, 2...
-func (r *request) submit(ops []tokenbucket.Op, places []int, alone bool) {
+// split adds ops in as few calls as the server allows, and returns the index of
+// the first. Nil places are 0, 1, 2...
+func (r *request) split(ops []tokenbucket.Op, places []int, alone bool) int {
 	first, slotBound := len(r.calls), r.store.slotBound.Load()
 	for i := range ops {
 		shared := slices.IndexFunc(r.calls[first:], func(c *call) bool {
@@ -140,9 +137,19 @@ func (r *request) submit(ops []tokenbucket.Op, places []int, alone bool) {
 			place = places[i]
 		}
 		r.calls[first+shared].add(&ops[i], place)
+		r.calls[first+shared].alone = alone
 	}
+	return first
+}
+
+// sendNow is only for a lone call, with the whole timeout before it and a caller that cannot leave.
+func (r *request) sendNow(ctx context.Context) bool {
+	return len(r.calls) == 1 && !r.started.IsZero() && ctx.Done() == nil &&
+		r.store.owner(r.calls[0].ops[0].Key.ID).sendNow(r.calls[0], r.started.Add(r.store.timeout))
+}
+
+func (r *request) route(first int) {
 	for _, c := range r.calls[first:] {
-		c.alone = alone
 		r.store.route(c)
 	}
 }

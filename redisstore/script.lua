@@ -3,18 +3,24 @@
 --
 -- KEYS     every key of the batch, once
 -- ARGV[1]  the caller's clock, then each request: a count of ops, and the ops
--- Reply    the clock that was used, then an answer to each op
+-- Reply    the clock that was used, then an answer for each target of each op
+--
+-- An op is its terms, then its targets. A lone Take can stand for many requests
+-- on the same terms: one target for each key, with how often in a row it comes.
 --
 -- All of it is packed, little-endian, in the layouts below. Times are in
 -- microseconds, which a double holds exactly.
 
 local CLOCK, COUNT = '<d', '<H'
--- kind, dry run, index in KEYS, cost, burst, count, period, slack, ban
-local OP, OP_SIZE = '<BBHdddddd', 52
--- The same four bytes, then: slots, lease, holder; and padding.
-local SLOT_OP = '<xxxxddc16'
--- verdict, used (or slots held), at, ban
-local ANSWER = '<Bddd'
+-- kind, dry run, targets, cost, burst, count, period, slack, ban
+local TERMS = '<BBHdddddd'
+-- index in KEYS, times
+local TARGET = '<HH'
+-- The same four bytes as TERMS, then slots, lease, holder, padding, and its one target.
+local SLOT_OP = '<xxxxddc16xxxxxxxxxxxxHxx'
+-- 0, the last verdict, the takes granted, then the state: used (or slots held), at,
+-- ban. The usual answer, to one take that is granted, is instead the stored value.
+local ANSWER = '<xBHddd'
 -- What is stored: format version, used, at, and the ban if there is one.
 local VERSION, STORED, STORED_BANNED = 1, '<Bdd', '<Bddd'
 
@@ -22,10 +28,10 @@ local TAKE, CHECK, ADD, BAN, RESET, ACQUIRE, RELEASE = 0, 1, 3, 4, 5, 6, 8
 local GRANTED, WITHHELD, CROWDED, NO_SLOT, TOO_EARLY, BANNED, TOO_COSTLY = 1, 2, 3, 4, 5, 6, 7
 local MAX_AHEAD, MAX_BAN, MAX_EXACT = 1e6, 3.1536e14, 2 ^ 53
 
-local call, pack, read, format, ceil = redis.call, struct.pack, struct.unpack, string.format, math.ceil
+local call, pack, read, format = redis.call, struct.pack, struct.unpack, string.format
 local keys, plan = KEYS, ARGV[1]
 
-local now, offset = read(CLOCK, plan)
+local now, position = read(CLOCK, plan)
 local time = redis.pcall('TIME')
 local onServerClock = not time.err
 if onServerClock then
@@ -34,26 +40,10 @@ end
 
 -- By index in KEYS: the stored value, and for a changed one its time to live.
 local values, lifetimes = call('MGET', unpack(keys)), {}
-
--- Anything that this script would not have written is a full bucket.
-local function decode(value)
-  local version, used, at, ban
-  if #value == 17 then
-    version, used, at = read(STORED, value)
-    ban = 0
-  elseif #value == 25 then
-    version, used, at, ban = read(STORED_BANNED, value)
-  end
-  if version == VERSION and used >= 0 and used < MAX_EXACT
-      and at >= 0 and at < MAX_EXACT and ban >= 0 and ban <= MAX_BAN then
-    return used, at, ban
-  end
-  return 0, 0, 0
-end
+local reply, replies = { pack(CLOCK, now) }, 1
 
 -- A key's slots are a sorted set of holders, scored by the end of their lease.
-local function onSlots(kind, key, position, admitted)
-  local slots, lease, holder = read(SLOT_OP, plan, position)
+local function onSlots(kind, key, slots, lease, holder, admitted)
   local held = redis.pcall('ZCARD', key)
   if type(held) == 'table' then
     if not string.find(held.err, 'WRONGTYPE', 1, true) then
@@ -67,7 +57,7 @@ local function onSlots(kind, key, position, admitted)
   end
   if kind == ACQUIRE then
     if held >= slots then
-      held = held - call('ZREMRANGEBYSCORE', key, '-inf', format('%.0f', now))
+      held = held - call('ZREMRANGEBYSCORE', key, '-inf', format('%d', now))
     end
     if held >= slots then
       return NO_SLOT, held
@@ -75,57 +65,84 @@ local function onSlots(kind, key, position, admitted)
       return WITHHELD, held
     end
   end
-  held = held + call('ZADD', key, format('%.0f', now + lease), holder)
-  call('PEXPIRE', key, format('%.0f', lease / 1000))
+  held = held + call('ZADD', key, format('%d', now + lease), holder)
+  call('PEXPIRE', key, format('%d', lease / 1000))
   return GRANTED, held
 end
 
--- Runs the op at position, and returns its answer. A rehearsal changes nothing,
--- and returns whether the op would refuse its request.
-local function step(position, admitted, rehearsal)
-  local kind, dryRun, index, cost, burst, count, period, slack, banFor = read(OP, plan, position)
-  if rehearsal and (dryRun == 1 or kind > CHECK and kind ~= ACQUIRE) then
-    return false
-  end
+-- Runs the op at start, and adds its answers to the reply. A rehearsal does
+-- neither. It returns where the next op starts, and whether this one refuses its request.
+local function step(start, admitted, rehearsal)
+  local kind, dryRun, targets, cost, burst, count, period, slack, banFor, cursor = read(TERMS, plan, start)
+  local verdict
   if kind >= ACQUIRE then
-    local verdict, held = onSlots(kind, keys[index], position, admitted)
-    if rehearsal then
-      return verdict == NO_SLOT
+    local slots, lease, holder, index, after = read(SLOT_OP, plan, start)
+    if not rehearsal or kind == ACQUIRE then
+      local held
+      verdict, held = onSlots(kind, keys[index], slots, lease, holder, admitted)
+      if not rehearsal then
+        replies = replies + 1
+        reply[replies] = pack(ANSWER, verdict, 0, held, 0, 0)
+      end
     end
-    return pack(ANSWER, verdict, held, 0, 0)
+    return after, verdict == NO_SLOT and dryRun == 0
   end
 
-  local used, at, ban = 0, 0, 0
-  if values[index] then
-    used, at, ban = decode(values[index])
-  end
-  -- Callers' clocks disagree, and mending to each in turn would mint tokens.
-  local changed = at > now + MAX_AHEAD and onServerClock
-  if changed then
-    at = now
-  end
+  local room, ceiling = burst + slack, burst + (slack > burst and slack or burst)
+  local takes = kind == TAKE and admitted and cost > 0 and cost <= burst
+  for _ = 1, targets do
+    local index, times
+    index, times, cursor = read(TARGET, plan, cursor)
 
-  local ceiling = burst + (slack > burst and slack or burst)
-  local elapsed = now > at and now - at or 0
-  local usedNow = (used < ceiling and used or ceiling) - elapsed * count / period
-  if usedNow < 0 then
-    usedNow = 0
-  end
-  local banNow = ban > elapsed and ban - elapsed or 0
+    -- Anything that this script would not have written is a full bucket.
+    local value, version, used, at, ban = values[index]
+    if value and #value == 17 then
+      version, used, at = read(STORED, value)
+      ban = 0
+    elseif value and #value == 25 then
+      version, used, at, ban = read(STORED_BANNED, value)
+    end
+    if not (version == VERSION and used >= 0 and used < MAX_EXACT
+        and at >= 0 and at < MAX_EXACT and ban >= 0 and ban <= MAX_BAN) then
+      used, at, ban = 0, 0, 0
+    end
 
-  local verdict, commit = GRANTED, true
-  if kind <= CHECK then
-    commit = false
-    if cost > burst then
+    local elapsed, mended = now - at, false
+    if elapsed < 0 then
+      -- Callers' clocks disagree, and mending to each in turn would mint tokens.
+      if elapsed < -MAX_AHEAD and onServerClock then
+        at, mended = now, true
+      end
+      elapsed = 0
+    end
+    local usedNow = (used < ceiling and used or ceiling) - elapsed * count / period
+    if usedNow < 0 then
+      usedNow = 0
+    end
+    local banNow = ban > elapsed and ban - elapsed or 0
+
+    local taken = 0
+    if takes and banNow == 0 then
+      while taken < times and usedNow + cost <= room do
+        usedNow, taken = usedNow + cost, taken + 1
+      end
+    end
+    local commit = taken > 0
+    verdict = GRANTED
+    if taken == times then -- the usual case
+    elseif kind == ADD then
+      usedNow, commit = math.max(0, math.min(usedNow + cost, ceiling)), true
+    elseif kind == BAN then
+      banNow, commit = banFor, true
+    elseif kind == RESET then
+      usedNow, banNow, commit = 0, 0, true
+    elseif kind > CHECK then -- a peek
+    elseif cost > burst then
       verdict = TOO_COSTLY
     elseif banNow > 0 then
       verdict = BANNED
-    elseif cost == 0 or usedNow + cost <= burst + slack then
-      if not admitted then
-        verdict = WITHHELD
-      elseif kind == TAKE and cost > 0 then
-        usedNow, commit = usedNow + cost, true
-      end
+    elseif cost == 0 or usedNow + cost <= room then
+      verdict = admitted and GRANTED or WITHHELD
     elseif usedNow + cost <= burst then
       verdict = CROWDED
     elseif banFor > 0 then
@@ -133,56 +150,51 @@ local function step(position, admitted, rehearsal)
     else
       verdict = TOO_EARLY
     end
-    if rehearsal then
-      return verdict > WITHHELD
-    end
-  elseif kind == ADD then
-    usedNow = math.max(0, math.min(usedNow + cost, ceiling))
-  elseif kind == BAN then
-    banNow = banFor
-  elseif kind == RESET then
-    usedNow, banNow = 0, 0
-  else
-    commit = false
-  end
 
-  if commit then
-    used, at, ban = usedNow, at + elapsed, banNow
+    if not rehearsal then
+      if commit then
+        used, at, ban = usedNow, at + elapsed, banNow
+      end
+      if commit or mended then
+        values[index] = ban > 0 and pack(STORED_BANNED, VERSION, used, at, ban) or pack(STORED, VERSION, used, at)
+        -- The key lives until the bucket is full again and no longer banned.
+        local untilFull = count > 0 and (used < ceiling and used or ceiling) * period / count or 0
+        local ahead = at - now
+        lifetimes[index] = (ahead < MAX_AHEAD and ahead or MAX_AHEAD) + (ban > untilFull and ban or untilFull)
+      end
+      replies = replies + 1
+      reply[replies] = taken == 1 and times == 1 and values[index] or pack(ANSWER, verdict, taken, used, at, ban)
+    end
   end
-  if commit or changed then
-    values[index] = ban > 0 and pack(STORED_BANNED, VERSION, used, at, ban) or pack(STORED, VERSION, used, at)
-    -- The key lives until the bucket is full again and no longer banned.
-    local untilFull = count > 0 and (used < ceiling and used or ceiling) * period / count or 0
-    local ahead = at - now < MAX_AHEAD and at - now or MAX_AHEAD
-    lifetimes[index] = ahead + (ban > untilFull and ban or untilFull)
-  end
-  return pack(ANSWER, verdict, used, at, ban)
+  return cursor, verdict > WITHHELD and dryRun == 0
 end
 
-local reply, replies, size = { pack(CLOCK, now) }, 1, #plan
-while offset <= size do
-  local ops, first = read(COUNT, plan, offset)
-  offset = first + ops * OP_SIZE
-  local admitted = true
+while position <= #plan do
+  local ops, first = read(COUNT, plan, position)
+  local admitted, refuses = true, false
   if ops > 1 then
-    for position = first, offset - 1, OP_SIZE do
-      admitted = admitted and not step(position, false, true)
+    position = first
+    for _ = 1, ops do
+      position, refuses = step(position, false, true)
+      admitted = admitted and not refuses
     end
   end
-  for position = first, offset - 1, OP_SIZE do
-    replies = replies + 1
-    reply[replies] = step(position, admitted, false)
+  position = first
+  for _ = 1, ops do
+    position = step(position, admitted, false)
   end
 end
 
 -- A value and its expiry go in one command, since a script has no rollback. The
 -- expiry is formatted here: some servers would send 100000000 as 1e+8.
-local lastLifetime, millis
+-- Formatting is slow, and buckets that were full all get the same expiry.
+local formatted, millis
 for index = 1, #keys do
   local lifetime = lifetimes[index]
   if lifetime then
-    if lifetime ~= lastLifetime then
-      lastLifetime, millis = lifetime, format('%.0f', lifetime > 1000 and ceil(lifetime / 1000) or 1)
+    if lifetime ~= formatted then
+      -- %d rounds down.
+      formatted, millis = lifetime, lifetime > 1000 and format('%d', (lifetime + 999) / 1000) or '1'
     end
     call('SET', keys[index], values[index], 'PX', millis)
   end

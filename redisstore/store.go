@@ -43,6 +43,7 @@ type Store struct {
 	connector *connector
 	prefix    string
 	timeout   time.Duration
+	heartbeat time.Duration
 	hooks     Hooks
 	script    script
 	now       func() time.Time // stands in where a server refuses TIME
@@ -74,6 +75,7 @@ func New(opts Options) (*Store, error) {
 		connector: connector,
 		prefix:    opts.Prefix,
 		timeout:   opts.Timeout,
+		heartbeat: time.Minute,
 		hooks:     opts.Hooks.withDefaults(),
 		script:    newScript(scriptSource),
 		now:       time.Now,

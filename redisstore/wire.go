@@ -16,9 +16,9 @@ import (
 var scriptSource string
 
 const (
-	clockSize  = 8
-	answerSize = 25
-	slotOpPad  = 16
+	clockSize = 8
+	// slotOpPad makes an op on slots as long as the terms, which the script reads first.
+	slotOpPad = 12
 )
 
 var errGarbled = errors.New("the reply is not one that the script gives")
@@ -42,22 +42,52 @@ func (k *redisKey) appendTo(b []byte, prefix string) []byte {
 	return b
 }
 
-func appendFloats(b []byte, values ...float64) []byte {
-	for _, v := range values {
-		b = binary.LittleEndian.AppendUint64(b, math.Float64bits(v))
+// onSameTerms reports whether two calls are lone takes that differ at most in
+// their keys. The script reads such terms once, and is much the faster for it.
+func onSameTerms(a, b *call) bool {
+	x, y := &a.ops[0], &b.ops[0]
+	return len(a.ops) == 1 && len(b.ops) == 1 && x.Kind == tokenbucket.Take && y.Kind == tokenbucket.Take &&
+		x.Limit == y.Limit && x.Cost == y.Cost && x.MaxWait == y.MaxWait && x.Pending == y.Pending && x.Ban == y.Ban
+}
+
+// repeats counts the calls, from the first on, that are the very same take.
+func repeats(calls []*call) int {
+	n := 1
+	for n < len(calls) && calls[n].ops[0].Key == calls[0].ops[0].Key && onSameTerms(calls[0], calls[n]) {
+		n++
+	}
+	return n
+}
+
+// appendPlan takes a function that gives a key's index in KEYS.
+func appendPlan(b []byte, calls []*call, indexOf func(redisKey) int) []byte {
+	for len(calls) > 0 {
+		first := calls[0]
+		b = appendUint16(b, len(first.ops))
+		if !onSameTerms(first, first) {
+			for i := range first.ops {
+				b = appendTarget(appendTerms(b, &first.ops[i]), indexOf(keyOf(&first.ops[i])), 1)
+			}
+			calls = calls[1:]
+			continue
+		}
+		targetsAt, targets := len(b)+2, 0
+		for b = appendTerms(b, &first.ops[0]); len(calls) > 0 && onSameTerms(first, calls[0]); targets++ {
+			times := repeats(calls)
+			b, calls = appendTarget(b, indexOf(keyOf(&calls[0].ops[0])), times), calls[times:]
+		}
+		appendUint16(b[:targetsAt], targets) // in place
 	}
 	return b
 }
 
-func appendUint16(b []byte, n int) []byte { return append(b, byte(n), byte(n>>8)) }
-
-// appendOp takes the key's index as Lua counts, from 1.
-func appendOp(b []byte, op *tokenbucket.Op, keyIndex int) []byte {
+// appendTerms counts one target.
+func appendTerms(b []byte, op *tokenbucket.Op) []byte {
 	var dryRun byte
 	if op.DryRun {
 		dryRun = 1
 	}
-	b = appendUint16(append(b, byte(op.Kind), dryRun), keyIndex)
+	b = appendUint16(append(b, byte(op.Kind), dryRun), 1)
 	if op.Kind.OnSlots() {
 		b = appendFloats(b, float64(op.Slots), float64(tokenbucket.Lease.Microseconds()))
 		return append(fmt.Appendf(b, "%016x", op.Holder), make([]byte, slotOpPad)...)
@@ -67,46 +97,90 @@ func appendOp(b []byte, op *tokenbucket.Op, keyIndex int) []byte {
 		op.Slack(), float64(op.Ban.Microseconds()))
 }
 
+func appendTarget(b []byte, keyIndex, times int) []byte {
+	return appendUint16(appendUint16(b, keyIndex), times)
+}
+
+func appendFloats(b []byte, values ...float64) []byte {
+	for _, v := range values {
+		b = binary.LittleEndian.AppendUint64(b, math.Float64bits(v))
+	}
+	return b
+}
+
+func appendUint16(b []byte, n int) []byte { return append(b, byte(n), byte(n>>8)) }
+
 // readReply fills in the results of the calls that a script run carried.
 func readReply(reply string, calls []*call) error {
-	if len(reply) != clockSize+answerSize*countOps(calls) {
+	if len(reply) < clockSize {
 		return errGarbled
 	}
-	r := replyReader{rest: reply}
-	now := int64(r.number())
-	for _, c := range calls {
-		for i := range c.ops {
-			verdict := r.verdict()
-			bucket := tokenbucket.Bucket{Used: r.number(), At: int64(r.number()), BanFor: int64(r.number())}
-			switch op := &c.ops[i]; {
-			case r.garbled:
+	now, valid := readNumber(reply)
+	reply = reply[clockSize:]
+	for len(calls) > 0 {
+		same := calls[:repeats(calls)]
+		for i := range same[0].ops {
+			a, rest, ok := readAnswer(reply)
+			if !valid || !ok || a.taken > len(same) {
 				return errGarbled
-			case op.Kind.OnSlots():
-				c.results[i] = tokenbucket.Result{Verdict: verdict, Used: bucket.Used}
-			default:
-				c.results[i] = op.Result(verdict, bucket, now)
 			}
+			for turn, c := range same {
+				c.results[i] = a.result(&c.ops[i], turn, int64(now))
+			}
+			reply = rest
 		}
+		calls = calls[len(same):]
+	}
+	if reply != "" {
+		return errGarbled
 	}
 	return nil
 }
 
-// A replyReader notes any value that the arithmetic could not safely take.
-type replyReader struct {
-	rest    string
-	garbled bool
+// An answer is the script's word on one target.
+type answer struct {
+	verdict tokenbucket.Verdict
+	taken   int
+	bucket  tokenbucket.Bucket
 }
 
-func (r *replyReader) verdict() tokenbucket.Verdict {
-	v := tokenbucket.Verdict(r.rest[0])
-	r.rest = r.rest[1:]
-	r.garbled = r.garbled || v < tokenbucket.Granted || v > tokenbucket.TooCostly
-	return v
+// readAnswer returns the rest of the reply too. It refuses any value that the
+// arithmetic could not safely take.
+func readAnswer(reply string) (a answer, rest string, ok bool) {
+	const storedVersion, storedSize, answerSize = 1, 17, 28
+	var numbers string
+	switch {
+	case len(reply) >= storedSize && reply[0] == storedVersion:
+		a.verdict, a.taken = tokenbucket.Granted, 1
+		numbers, rest = reply[1:storedSize], reply[storedSize:]
+	case len(reply) >= answerSize && reply[0] == 0:
+		a.verdict, a.taken = tokenbucket.Verdict(reply[1]), int(reply[2])|int(reply[3])<<8
+		numbers, rest = reply[4:answerSize], reply[answerSize:]
+	}
+	var state [3]float64
+	for i := range len(numbers) / 8 {
+		if state[i], ok = readNumber(numbers[8*i:]); !ok {
+			return a, "", false
+		}
+	}
+	a.bucket = tokenbucket.Bucket{Used: state[0], At: int64(state[1]), BanFor: int64(state[2])}
+	return a, rest, a.verdict >= tokenbucket.Granted && a.verdict <= tokenbucket.TooCostly
 }
 
-func (r *replyReader) number() float64 {
-	n := math.Float64frombits(binary.LittleEndian.Uint64([]byte(r.rest[:8])))
-	r.rest = r.rest[8:]
-	r.garbled = r.garbled || math.IsNaN(n) || n < 0 || n >= 1<<53
-	return n
+func readNumber(reply string) (n float64, ok bool) {
+	n = math.Float64frombits(binary.LittleEndian.Uint64([]byte(reply[:8])))
+	return n, n >= 0 && n < 1<<53
+}
+
+// result is for the op that had this turn among its repeats.
+func (a *answer) result(op *tokenbucket.Op, turn int, now int64) tokenbucket.Result {
+	switch {
+	case op.Kind.OnSlots():
+		return tokenbucket.Result{Verdict: a.verdict, Used: a.bucket.Used}
+	case turn < a.taken:
+		later := float64(a.taken-1-turn) * op.Cost
+		return op.Result(tokenbucket.Granted, tokenbucket.Bucket{Used: max(0, a.bucket.Used-later), At: a.bucket.At}, now)
+	default:
+		return op.Result(a.verdict, a.bucket, now)
+	}
 }

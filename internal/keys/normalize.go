@@ -40,6 +40,16 @@ func normalizeHostPort(hostPort string) string {
 	return net.JoinHostPort(normalizeHost(host), port)
 }
 
+// hostLabel counts from the right of the normal host, where a final dot would move every label.
+func hostLabel(hostPort, part string) string {
+	host, _, _ := strings.Cut(hostPort, ":")
+	labels := strings.Split(normalizeHost(host), ".")
+	if n, _ := segmentNumber(part); n < len(labels) {
+		return labels[len(labels)-1-n]
+	}
+	return ""
+}
+
 // normalizePath does what Caddy's path matcher does before it compares.
 func normalizePath(p string) string {
 	if p == "" {
@@ -77,9 +87,11 @@ var pathParts = map[string]func(string) string{
 
 func fileOf(p string) string { return p[strings.LastIndexByte(p, '/')+1:] }
 
-func isPathPart(part string) bool {
+func isPathPart(part string) bool { return isNumbered(part) || pathParts[part] != nil }
+
+func isNumbered(part string) bool {
 	_, numbered := segmentNumber(part)
-	return numbered || pathParts[part] != nil
+	return numbered
 }
 
 func segmentNumber(part string) (int, bool) {

@@ -44,6 +44,7 @@ const (
 	fromHeader
 	fromQuery
 	fromCookie
+	fromHostLabel
 	fromPath
 	fromOriginalPath
 	fromClientCert
@@ -78,6 +79,8 @@ func newPlaceholder(name string, advisor *Advisor) *Placeholder {
 		p.normalize, p.keepsPort = normalizeHostPort, true
 	case name == "http.request.uri", name == "http.request.orig_uri", name == "http.request.uri_escaped":
 		p.normalize = uriNormalizer(name)
+	case cut("http.request.host.labels") && isNumbered(p.field):
+		p.reader, p.normalize = fromHostLabel, strings.ToLower
 	case cut(HeaderPrefix):
 		p.reader, p.field = fromHeader, textproto.CanonicalMIMEHeaderKey(p.field)
 	case cut(QueryPrefix):
@@ -126,6 +129,8 @@ func (p *Placeholder) value(r *http.Request) string {
 	case fromPeer:
 		p.advisor.checkPeer(r)
 		return strings.TrimPrefix(r.RemoteAddr, "@") // a Unix socket has none
+	case fromHostLabel:
+		return hostLabel(r.Host, p.field)
 	case fromPath:
 		return pathPart(r.URL.Path, p.field)
 	case fromOriginalPath:

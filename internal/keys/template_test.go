@@ -60,6 +60,7 @@ func TestDigestsArePinned(t *testing.T) {
 func TestSpellingsShareABucket(t *testing.T) {
 	for name, targets := range map[string]struct{ clean, respelt, other string }{
 		"hostport":           {"http://a.test/", "http://A.test.:080/", "http://a.test:81/"},
+		"host.labels.2":      {"http://a.b.test/", "http://A.c.test.:81/", "http://b.b.test/"},
 		"uri":                {"/a/b?q=1", "/A//%62?q=1", "/a/b?q=2"},
 		"uri_escaped":        {"/a/b?q=1", "/a/./B?q=1", "/a/c?q=1"},
 		"orig_uri":           {"/a/b", "http://a.test/x/../a/b", "/a/b/"},
