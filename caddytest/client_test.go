@@ -62,6 +62,19 @@ func (c *instance) get(path string, headers ...string) response {
 	return send(c.t, http.MethodGet, "http://"+c.addr+path, "", headers...)
 }
 
+// overReloads sends a request again if its connection broke. Caddy, with or
+// without this plugin, can close a connection that arrives just as a reload swaps
+// the listener, before any handler sees it. A test that uses this must check
+// that the plugin saw no more requests than were answered.
+func overReloads(request func() response) (r response) {
+	for range 10 {
+		if r = request(); r.status != 0 {
+			break
+		}
+	}
+	return r
+}
+
 // begin sends a request in the background, and returns a way to hang up.
 func (c *instance) begin(path string, headers ...string) (done <-chan response, hangUp func()) {
 	ctx, hangUp := context.WithCancel(context.Background())

@@ -369,6 +369,8 @@ func TestTheJSONExamplesCurlCalls(t *testing.T) {
 		t.Helper()
 		cmd := exec.Command("sh", "-ec", steps[step])
 		cmd.Stdin = strings.NewReader(c.localize(readFile(t, "../examples/json-api/caddy.json")))
+		// Until then, the admin endpoint of the config before can take a connection and drop it.
+		eventually(t, "the old admin endpoint has gone", func() bool { return len(c.logs("stopped previous server")) == step })
 		output, err := cmd.CombinedOutput()
 		if err != nil {
 			t.Fatalf("%s: %v: %s", steps[step], err, output)

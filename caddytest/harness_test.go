@@ -128,7 +128,9 @@ func (c *instance) localize(config string) string {
 // api calls the admin endpoint, on a new connection: a reload closes the old ones.
 func (c *instance) api(method, path, body string) response {
 	c.t.Helper()
-	return send(c.t, method, "http://"+c.admin+path, body, "Content-Type: application/json", "Cache-Control: must-revalidate", "Connection: close")
+	return overReloads(func() response {
+		return send(c.t, method, "http://"+c.admin+path, body, "Content-Type: application/json", "Cache-Control: must-revalidate", "Connection: close")
+	})
 }
 
 func (c *instance) tryReload(config string) response {

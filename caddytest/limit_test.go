@@ -144,7 +144,7 @@ func TestLimitsChangeThroughTheAdminAPIUnderLoad(t *testing.T) {
 		c := s.deploy(t, site("rate_limit api 20/d"), nil)[0]
 		var passed, turned atomic.Int64
 		stop := steadyLoad(t, 4, func(int) {
-			switch r := c.get("/"); r.status {
+			switch r := overReloads(func() response { return c.get("/") }); r.status {
 			case 200:
 				passed.Add(1)
 			case 429:
@@ -173,8 +173,9 @@ func TestLimitsChangeThroughTheAdminAPIUnderLoad(t *testing.T) {
 		c.api(http.MethodPatch, zones+"api/max_events", "100").expect(200)
 		expectPassed(45) // now the new zone is the tighter
 		stop()
-		if counted := (fleet{c}).decisions(`zone="api"`, admitted); counted != 45 {
-			t.Errorf("after the reloads, the metrics count %d admitted", counted)
+		yes, no := fleet{c}.decisions(`zone="api"`, admitted), fleet{c}.decisions(refused)
+		if yes != 45 || int64(no) != turned.Load() {
+			t.Errorf("after the reloads, the metrics count %d admitted and %d refused, and clients %d refused", yes, no, turned.Load())
 		}
 	}, "memory", "redis")
 }

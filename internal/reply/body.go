@@ -53,6 +53,9 @@ func writeBody(w http.ResponseWriter, r *http.Request, f *Refusal, sentence stri
 		p.Type = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 	}
 	if contentType == htmlPage {
+		if f.status == http.StatusTooManyRequests {
+			p.Detail = strings.TrimPrefix(sentence, tooMany) // the heading says it
+		}
 		_ = page.Execute(w, p)
 	} else {
 		_ = json.NewEncoder(w).Encode(p)

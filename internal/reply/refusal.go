@@ -95,6 +95,8 @@ func (s *Style) Refuse(w http.ResponseWriter, r *http.Request, f Refusal) error 
 	return nil
 }
 
+const tooMany = "Too many requests. "
+
 func (f *Refusal) sentence() string {
 	switch f.cause {
 	case tooCostly:
@@ -108,7 +110,7 @@ func (f *Refusal) sentence() string {
 	case overConcurrency:
 		return "Too many requests are in progress at once. Try again in " + spell(f.RetryAfter) + "."
 	default:
-		return "Too many requests. Try again in " + spell(f.RetryAfter) + "."
+		return tooMany + "Try again in " + spell(f.RetryAfter) + "."
 	}
 }
 

@@ -33,13 +33,17 @@ type Series []string
 // endpoint. There must be some.
 func Scrape(t Owner, admin, prefix string) (series Series) {
 	t.Helper()
-	// A reload closes the admin endpoint's connections, so keep none.
+	// A reload closes the admin endpoint's connections, even new ones for a moment.
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
-	response, err := client.Get("http://" + admin + "/metrics")
-	Check(t, err)
-	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	Check(t, err)
+	var body []byte
+	Eventually(t, "the metrics are read", func() bool {
+		response, err := client.Get("http://" + admin + "/metrics")
+		if err == nil {
+			defer response.Body.Close()
+			body, err = io.ReadAll(response.Body)
+		}
+		return err == nil
+	})
 	for line := range strings.SplitSeq(string(body), "\n") {
 		if strings.HasPrefix(line, prefix) {
 			series = append(series, line)
