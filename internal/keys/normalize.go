@@ -12,8 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// parseAddress reads an IP address, dropping its zone, and if asked, a port:
-// each connection has another.
+// parseAddress reads an IP address, and if asked, drops a port: each connection has another.
 func parseAddress(text string, dropPort bool) (netip.Addr, bool) {
 	// A failed parse allocates its error, so rule out ordinary text first.
 	if len(text) > 80 || strings.Count(text, ".") != 3 && strings.Count(text, ":") < 2 {
@@ -21,10 +20,10 @@ func parseAddress(text string, dropPort bool) (netip.Addr, bool) {
 	}
 	if strings.Count(text, ":") == 1 || strings.Contains(text, "]:") {
 		addrPort, err := netip.ParseAddrPort(text)
-		return addrPort.Addr().WithZone(""), err == nil && dropPort
+		return addrPort.Addr(), err == nil && dropPort
 	}
 	addr, err := netip.ParseAddr(strings.TrimSuffix(strings.TrimPrefix(text, "["), "]"))
-	return addr.WithZone(""), err == nil
+	return addr, err == nil
 }
 
 func normalizeHost(host string) string { return strings.ToLower(strings.TrimSuffix(host, ".")) }

@@ -82,6 +82,36 @@ func TestSpellingsShareABucket(t *testing.T) {
 	}
 }
 
+func TestEveryCombinationOfRepeatsHasItsBucket(t *testing.T) {
+	template := parse(t, "{http.request.header.a}{http.request.header.b}")
+	got, err := template.AppendIDs(nil, request("/", http.Header{"A": {"1", "2"}, "B": {"3", "4"}}))
+	for _, pair := range [][]string{{"1", "3"}, {"1", "4"}, {"2", "3"}, {"2", "4"}} {
+		if want, _ := template.IDOf(pair); err != nil || len(got) != 4 || !slices.Contains(got, want) {
+			t.Errorf("%v is not in %v, %v", pair, got, err)
+		}
+	}
+}
+
+func TestWhatCaddyWouldGiveEveryoneAlike(t *testing.T) {
+	noCertificate, overSocket, rewritten := request("https://a.test/", nil), request("/", nil), request("/before", nil)
+	overSocket.RemoteAddr, rewritten.URL.Path = "@", "/after"
+	for _, tc := range []struct {
+		placeholder string
+		r           *http.Request
+		want        string
+	}{
+		{"tls.client.fingerprint", noCertificate, "(missing, from 192.0.2.1)"},
+		{"remote.host", overSocket, "192.0.2.1"}, // the very bucket of that address
+		{"orig_uri.path", rewritten, "/before"},
+		{"hostport", request("http://192.0.2.7:81/", nil), "192.0.2.7:81"},
+	} {
+		template := parse(t, "{http.request."+tc.placeholder+"}")
+		if got := template.Describe(tc.r, idOf(t, template, tc.r), true); got != tc.want {
+			t.Errorf("%s: got %s, want %s", tc.placeholder, got, tc.want)
+		}
+	}
+}
+
 func TestAPersonsKeyFindsTheRequestsBucket(t *testing.T) {
 	template := parse(t, `\{{http.request.host}{http.request.uri.path}{http.request.header.A}`)
 	want := idOf(t, template, request("http://a.test/b", http.Header{"A": {"2001:db8::1"}}))

@@ -208,6 +208,47 @@ func TestRedisRefundsNothingThatOnlyTheFallbackTook(t *testing.T) {
 	expect(t, decide(t, l, p)[0], tb.Granted, FromRedis, 8)
 }
 
+func TestWhatAllowWavesThroughIsNeitherChargedNorRefunded(t *testing.T) {
+	server := testbed.StartRedis(t)
+	l := newLimiter(t, &redisstore.Options{URL: server.Addr, Timeout: 10 * time.Second})
+	allow := &Policy{Zone: "allow", Limit: limit("3/d"), Fallback: FallbackAllow}
+	deny := &Policy{Zone: "deny", Limit: limit("3/d"), Fallback: FallbackDeny}
+	expect(t, decide(t, l, allow)[0], tb.Granted, FromRedis, 2)
+	server.Kill()
+	expect(t, decide(t, l, allow)[0], tb.Granted, FromFallback, 0)
+	expect(t, decide(t, l, allow, deny)[1], tb.Unanswered, FromFallback, 0)
+	if known := l.local.do(tb.Op{Kind: tb.Peek, Key: tb.Key{Zone: "allow"}, Limit: allow.Limit}); allow.Limit.Remaining(known.Used) != 2 {
+		t.Errorf("the local bucket is now %+v", known)
+	}
+}
+
+func TestARefusedRequestFreesASlotThatRedisGrantedUnheard(t *testing.T) {
+	server := testbed.StartRedis(t)
+	proxy := testbed.StartProxy(t, server.Addr)
+	l := newLimiter(t, &redisstore.Options{URL: proxy.Addr, Timeout: 10 * time.Second})
+	p := &Policy{Zone: "a", Limit: limit("3/d"), Fallback: FallbackDeny, MaxConcurrent: 1}
+	expect(t, decide(t, l, p)[0], tb.Granted, FromRedis, 2)
+	server.Do("config resetstat")
+	proxy.SetFault(testbed.HangUp)
+	expect(t, decide(t, l, p)[0], tb.Unanswered, FromFallback, 0)
+	if taken, held := server.Calls("zadd"), server.Keys("*:slots"); taken != 1 || len(held) != 0 {
+		t.Errorf("%d slots taken, and still held: %v", taken, held)
+	}
+}
+
+func TestAnEventualRefusalDoesNotWaitForOtherZones(t *testing.T) {
+	server := testbed.StartRedis(t)
+	l := newLimiter(t, &redisstore.Options{URL: server.Addr, Timeout: 10 * time.Second})
+	lazy := &Policy{Zone: "lazy", Limit: limit("1/d"), Fallback: FallbackLocal, Eventual: true}
+	exact := &Policy{Zone: "exact", Limit: limit("3/d"), Fallback: FallbackLocal}
+	server.Freeze()
+	defer server.Thaw()
+	expect(t, decide(t, l, lazy)[0], tb.Granted, FromMemory, 0)
+	got := decide(t, l, lazy, exact)
+	expect(t, got[0], tb.TooEarly, FromMemory, 0)
+	expect(t, got[1], tb.Withheld, FromCache, 3)
+}
+
 func TestAReportDoesNotEraseWhatIsUnsettled(t *testing.T) {
 	server := testbed.StartRedis(t)
 	l := newLimiter(t, &redisstore.Options{URL: server.Addr, Timeout: 10 * time.Second})

@@ -245,6 +245,10 @@ var policies = map[string]func(*scene){
 		s.apply(as(tb.Reset, op))
 		s.expectGranted(op, 2, 1)
 	},
+	"the longest ban is kept": func(s *scene) {
+		s.apply(banning(tb.MaxDuration, as(tb.Ban, Take("a", "1/s"))))
+		s.expect(Take("a", "1/s"), tb.Result{Verdict: tb.Banned, BanLeft: 10 * year, Wait: 10 * year})
+	},
 	"a key with no limit can be banned": func(s *scene) {
 		op := tb.Op{Kind: tb.Take, Key: Key("a")}
 		s.expect(op, tb.Result{Verdict: tb.Granted})
