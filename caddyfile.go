@@ -147,7 +147,7 @@ func (h *Handler) options() []syntax.Option {
 		{Usage: "jitter <fraction>", Args: h.setJitter},
 		{Usage: "log_key", Args: syntax.Flag(&h.LogKey)},
 		{Usage: "disable_metrics", Args: syntax.Flag(&h.DisableMetrics)},
-		{Usage: "sweep_interval <duration>", Args: syntax.Duration(&h.SweepInterval)},
+		{Usage: "sweep_interval <duration>", Args: anyDuration(&h.SweepInterval)},
 		{Usage: "distributed", Segment: h.parseDistributed},
 		{Usage: "storage <module>", Segment: h.parseStorage},
 	}
@@ -172,12 +172,24 @@ func (h *Handler) parseDistributed(d *caddyfile.Dispenser) error {
 		return d.Err("rate_limit: distributed takes no arguments")
 	}
 	h.Distributed = json.RawMessage("{}")
-	ignored := syntax.Duration(new(caddy.Duration))
+	ignored := anyDuration(new(caddy.Duration))
 	return syntax.Block{Subject: "distributed", Options: []syntax.Option{
 		{Usage: "read_interval <duration>", Args: ignored},
 		{Usage: "write_interval <duration>", Args: ignored},
 		{Usage: "purge_age <duration>", Args: ignored},
 	}}.Parse(d)
+}
+
+// anyDuration is for an option that has no effect, and takes what Caddy does, zero too.
+func anyDuration(into *caddy.Duration) func([]string) error {
+	return func(args []string) error {
+		if len(args) != 1 {
+			return syntax.ErrUsage
+		}
+		d, err := caddy.ParseDuration(args[0])
+		*into = caddy.Duration(d)
+		return err
+	}
 }
 
 // parseStorage skips the module's options: it need not be in the build, and they may be secret.

@@ -112,6 +112,13 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	if err := app.welcome(ctx); err != nil {
 		return err
 	}
+	// Both load in mholt/caddy-ratelimit, and the admin API may be about to add a zone.
+	if len(h.Zones) == 0 {
+		app.config.Logger.Warn("a rate_limit handler has no zones, and limits nothing")
+	}
+	if h.Jitter > 1 {
+		app.config.Logger.Warn(fmt.Sprintf("jitter %v is a fraction, and adds up to %v%% to Retry-After: for %[1]v%%, write %[3]v", h.Jitter, h.Jitter*100, h.Jitter/100))
+	}
 	h.limiter = app.config.Limiter
 	h.recorder = zone.Recorder{Log: app.refusals, RevealKeys: h.LogKey}
 

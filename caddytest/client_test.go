@@ -59,16 +59,19 @@ func send(t *testing.T, method, url, body string, headers ...string) response {
 }
 
 func (c *instance) get(path string, headers ...string) response {
-	return send(c.t, http.MethodGet, "http://"+c.addr+path, "", headers...)
+	return c.overReloads(func() response { return send(c.t, http.MethodGet, "http://"+c.addr+path, "", headers...) })
 }
 
-// overReloads sends a request again if its connection broke. Caddy, with or
-// without this plugin, can close a connection that arrives just as a reload swaps
-// the listener, before any handler sees it. A test that uses this must check
-// that the plugin saw no more requests than were answered.
-func overReloads(request func() response) (r response) {
+// reloading notes that the config is about to change, or just has.
+func (c *instance) reloading() { c.reloaded.Store(time.Now().UnixNano()) }
+
+// overReloads sends a request again if its connection broke during a reload.
+// Caddy, with or without this plugin, can close one that arrives just as it swaps
+// the listener, before any handler sees it. The tests of reloads check that the
+// plugin saw no more requests than were answered.
+func (c *instance) overReloads(request func() response) (r response) {
 	for range 10 {
-		if r = request(); r.status != 0 {
+		if r = request(); r.status != 0 || time.Since(time.Unix(0, c.reloaded.Load())) > 2*time.Second {
 			break
 		}
 	}

@@ -375,6 +375,7 @@ func TestTheJSONExamplesCurlCalls(t *testing.T) {
 		if err != nil {
 			t.Fatalf("%s: %v: %s", steps[step], err, output)
 		}
+		c.reloading()
 		return string(output)
 	}
 	run(0)

@@ -55,7 +55,6 @@ type fault struct {
 	// ...unless the fault comes and goes.
 	intermittent bool
 	losesData    bool
-	reloads      bool
 }
 
 // outage lasts until every instance has logged it, and a little longer.
@@ -116,7 +115,7 @@ var faults = map[string]fault{
 	"garbage":           outage("parse", replies(testbed.Garble), replies(testbed.NoFault)),
 	"wrong replies":     outage("not one that the script gives", replies(testbed.WrongType), replies(testbed.NoFault)),
 	"too slow":          outage("timeout", latency(rigTimeout*3/2), latency(0)),
-	"cold connections with latency": {reloads: true, happen: func(_ *testing.T, r *rig) {
+	"cold connections with latency": {happen: func(_ *testing.T, r *rig) {
 		r.spare.SetLatency(20 * time.Millisecond)
 		defer r.spare.SetLatency(0)
 		r.redis.Do("script flush")
@@ -129,7 +128,7 @@ var faults = map[string]fault{
 		time.Sleep(r.upTo(4 * rigTimeout))
 		r.redis.Thaw()
 	})},
-	"reloads": {reloads: true, happen: func(_ *testing.T, r *rig) {
+	"reloads": {happen: func(_ *testing.T, r *rig) {
 		for i := range 200 {
 			switch i % 10 {
 			case 3, 6:
@@ -160,7 +159,7 @@ func TestFaults(t *testing.T) {
 		random: rand.New(rand.NewPCG(*soakSeed, 0)),
 	}
 	r.fleet = onRedis("redis://:"+rigPassword+"@"+r.proxy.Addr).withTimeout(rigTimeout).startFleet(t, 2, rigConfig)
-	r.survive(t, fault{reloads: true, happen: repeatedly(1, func(r *rig) { r.moveTo(r.proxy) })}) // warms every pool and cache
+	r.survive(t, fault{happen: repeatedly(1, func(r *rig) { r.moveTo(r.proxy) })}) // warms every pool and cache
 	atRest := r.footprint()
 
 	names := slices.Sorted(maps.Keys(faults))
@@ -197,9 +196,6 @@ func (r *rig) survive(t *testing.T, f fault) {
 	stop := steadyLoad(t, 6, func(client int) {
 		path := []string{"/meter?k=" + key("meter"), "/tight?k=" + key("drained"), "/tight?k=" + key("fresh")}[client/2]
 		got := r.at(client).get(path)
-		if got.status == 0 && f.reloads {
-			got = overReloads(func() response { return r.at(client).get(path) })
-		}
 		answers.Add(1)
 		switch {
 		case got.status != 200 && (got.status != 429 || client < 2), got.took > rigTimeout+leeway:

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -57,6 +58,7 @@ type instance struct {
 	t           *testing.T
 	addr, admin string
 	dir         string
+	reloaded    atomic.Int64 // when, in Unix nanoseconds
 }
 
 // site wraps directives in a site that answers "ok", and takes each client's
@@ -128,7 +130,11 @@ func (c *instance) localize(config string) string {
 // api calls the admin endpoint, on a new connection: a reload closes the old ones.
 func (c *instance) api(method, path, body string) response {
 	c.t.Helper()
-	return overReloads(func() response {
+	if method != http.MethodGet && !strings.HasPrefix(path, "/rate_limit/") {
+		c.reloading()
+		defer c.reloading()
+	}
+	return c.overReloads(func() response {
 		return send(c.t, method, "http://"+c.admin+path, body, "Content-Type: application/json", "Cache-Control: must-revalidate", "Connection: close")
 	})
 }

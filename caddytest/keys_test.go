@@ -44,7 +44,7 @@ func TestKeys(t *testing.T) {
 		"cookie":  {"200 / | Cookie: sid=a", "429 / | Cookie: sid=b; SID=a", "200 / | Cookie: sid=b"},
 		"pair":    {"200 / | A: ab | B: c", "200 / | A: a | B: bc", "429 / | A: x | A: a | B: y | B: bc", "400 / | A: 1 | A: 2 | B: 1 | B: 2 | B: 3"},
 		"inside":  {"200 / | A: x | X-Real-Ip: 2001:db8::1", "429 / | A: x | X-Real-Ip: [2001:db8::2]:443", "200 / | A: y | X-Real-Ip: 2001:db8::1"},
-		"host":    {"200 / | Host: a.test", "429 / | Host: A.Test.:81", "200 / | Host: b.test"},
+		"host":    {"200 / | Host: a.test", "429 / | Host: A.Test.:81", "429 / | Host: [a.test]", "200 / | Host: b.test"},
 		"path":    {"200 /a/b", "429 /A//x/../%62", "200 /a/c"},
 		"segment": {"200 /users/alice", "429 //users/./ALICE/photos", "200 /users/bob"},
 		"peer":    {"200 / | Connection: close", "429 / | Connection: close"},

@@ -144,7 +144,7 @@ func TestLimitsChangeThroughTheAdminAPIUnderLoad(t *testing.T) {
 		c := s.deploy(t, site("rate_limit api 20/d"), nil)[0]
 		var passed, turned atomic.Int64
 		stop := steadyLoad(t, 4, func(int) {
-			switch r := overReloads(func() response { return c.get("/") }); r.status {
+			switch r := c.get("/"); r.status {
 			case 200:
 				passed.Add(1)
 			case 429:

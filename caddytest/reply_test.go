@@ -99,6 +99,12 @@ func TestARefusalSaysWhyAndForHowLong(t *testing.T) {
 func TestHandleErrorsGetsOnlyWhatItWouldAnswer(t *testing.T) {
 	t.Parallel()
 	var config strings.Builder
+	withPage, without := t.TempDir(), t.TempDir()
+	check(t, os.WriteFile(filepath.Join(withPage, "429.html"), []byte("custom"), 0o600))
+	byStatus := func(site, errors, server string) string {
+		return "root * " + site + "\nhandle_errors {\n" + errors + "\nrewrite * /{err.status_code}.html\n" + server + "\n}"
+	}
+	const ifThere = "@there file\nfile_server @there"
 	cases := map[string]struct{ routes, body string }{
 		"none":       {"", "Too many requests"},
 		"all":        {"handle_errors {\nrespond \"custom {err.status_code} {http.rate_limit.exceeded.name}: {err.message}\"\n}", "custom 429 all: Too many requests"},
@@ -109,6 +115,10 @@ func TestHandleErrorsGetsOnlyWhatItWouldAnswer(t *testing.T) {
 		"grouped":    {"handle_errors {\nhandle /page {\nheader X-Seen yes\n}\nhandle {\nrespond wrong\n}\n}", "Too many requests"},
 		"rewritten":  {"rewrite * /new\nhandle_errors {\nrespond /new wrong\n}", "Too many requests"},
 		"rewriting":  {"handle_errors {\nrewrite * /{err.status_code}\nrespond /429 custom\n}", "custom"},
+		"file":       {byStatus(withPage, "", "file_server"), "custom"},
+		"no-file":    {byStatus(without, "", "file_server"), "Too many requests"},
+		"own-root":   {byStatus(without, "root * "+withPage, ifThere), "custom"},
+		"bare-root":  {byStatus(withPage, "root * "+without, ifThere), "Too many requests"},
 		"expression": {"handle_errors {\n@limited `{http.rate_limit.exceeded.name} != ''`\nrespond @limited custom\n}", "custom"},
 	}
 	for name, tc := range cases {
@@ -137,6 +147,7 @@ func TestHandleErrorsGetsOnlyWhatItWouldAnswer(t *testing.T) {
 			t.Errorf("%s: the body is %q, want %q", name, got.body, tc.body)
 		}
 	}
+	c.awaitLogs("error handling handler error", 0)
 	c.get("/", "Host: all.test", "Content-Type: application/grpc").expect(200, "Grpc-Status: 8")
 	c.get("/", "Host: inside.test").expect(500).expectBody("custom")
 	c.get("/", "Host: inside.test").expect(429).expectBody("Too many requests")

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -207,6 +208,33 @@ func TestAFullQueueAnswersAtOnce(t *testing.T) {
 		}
 	}
 	t.Error("the queue has no bound")
+}
+
+func TestOverloadIsNoOutage(t *testing.T) {
+	t.Parallel()
+	proxy := testbed.StartProxy(t, testbed.StartRedis(t).Addr)
+	s := open(t, redisstore.Options{URL: proxy.Addr, Timeout: time.Second})
+	s.do(slow("warm"))
+	proxy.SetLatency(100 * time.Millisecond)
+	s.do(slow("warm"))
+
+	// Each request is a whole batch, so these need three times the timeout.
+	ops := slices.Repeat([]tb.Op{slow("a")}, redisstore.MaxOps)
+	var answered, busy atomic.Int64
+	var callers sync.WaitGroup
+	for range 30 {
+		callers.Go(func() {
+			if err := s.Apply(t.Context(), ops, make([]tb.Result, len(ops))); err == nil {
+				answered.Add(1)
+			} else if errors.Is(err, redisstore.ErrBusy) {
+				busy.Add(1)
+			}
+		})
+	}
+	if callers.Wait(); answered.Load() < 2 || busy.Load() < 15 {
+		t.Errorf("%d answered, and %d turned away at once", answered.Load(), busy.Load())
+	}
+	s.expectNoOutage()
 }
 
 func TestAServerThatCannotWriteIsDownUntilItCan(t *testing.T) {

@@ -47,10 +47,13 @@ func (n *node) stumbled(started time.Time, err error) {
 	}
 }
 
-func (n *node) steadied() {
+// answeredIn ends a row of stumbles, if the node was quick enough.
+func (n *node) answeredIn(roundTrip time.Duration) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.stumbles = 0
+	if n.roundTrip = roundTrip; roundTrip <= n.store.timeout {
+		n.stumbles = 0
+	}
 }
 
 // markDown needs n.sending.
@@ -71,7 +74,7 @@ func (n *node) turnAway() {
 	for _, c := range n.queue {
 		c.fail(ErrDown)
 	}
-	n.queue = nil
+	n.queue, n.queuedOps = nil, 0
 	nudge(n.wake)
 }
 

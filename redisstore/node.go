@@ -14,7 +14,7 @@ import (
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
 
-// maxQueue bounds the calls that wait for one node.
+// maxQueue bounds the ops that wait for one node.
 const maxQueue = 16384
 
 // A node is one Redis server, with a queue of calls and a goroutine that sends
@@ -37,6 +37,8 @@ type node struct {
 
 	mu          sync.Mutex
 	queue       []*call
+	queuedOps   int
+	roundTrip   time.Duration // of the last batch
 	stumbles    int
 	lastStumble time.Time
 	changed     time.Time
@@ -60,14 +62,22 @@ func (n *node) enqueue(c *call) bool {
 		return false
 	case n.down.Load():
 		c.fail(ErrDown)
-	case len(n.queue) >= maxQueue:
+	case n.overloaded():
 		c.fail(ErrBusy)
 	default:
+		n.queuedOps += len(c.ops)
 		if n.queue = append(n.queue, c); len(n.queue) == 1 {
 			nudge(n.wake)
 		}
 	}
 	return true
+}
+
+// overloaded also reports a queue that is too long to be answered in time. Left
+// to grow, it would time every caller out, and pass for an outage. It needs n.mu.
+func (n *node) overloaded() bool {
+	batchesAhead := time.Duration(n.queuedOps / maxBatch)
+	return n.queuedOps >= maxQueue || batchesAhead > 0 && (batchesAhead+2)*n.roundTrip > n.store.timeout
 }
 
 func nudge(ch chan<- struct{}) {
@@ -166,6 +176,7 @@ func (n *node) dequeue(batch []*call) []*call {
 			batch = append(batch, c)
 		}
 		taken++
+		n.queuedOps -= len(c.ops)
 	}
 	n.queue = slices.Delete(n.queue, 0, taken)
 	return batch
@@ -177,24 +188,23 @@ func (n *node) send(ctx context.Context, batch []*call) {
 	took := time.Since(sent)
 	n.store.hooks.RoundTrip(took)
 
-	inTime := false
+	answered := false
 	n.warm = true
 	for i := range runs {
 		if r := &runs[i]; r.err != nil {
 			n.warm = false
 			n.failed(r, sent)
 		} else {
-			n.answered = true
-			inTime = n.deliver(r.calls, took) || inTime
+			n.answered, answered = true, true
+			n.deliver(r.calls, took)
 		}
 	}
-	if inTime {
-		n.steadied()
+	if answered {
+		n.answeredIn(took)
 	}
 }
 
-// deliver reports whether any caller was still waiting.
-func (n *node) deliver(calls []*call, age time.Duration) (awaited bool) {
+func (n *node) deliver(calls []*call, age time.Duration) {
 	for _, c := range calls {
 		if !c.ended.CompareAndSwap(false, true) {
 			continue
@@ -203,9 +213,7 @@ func (n *node) deliver(calls []*call, age time.Duration) (awaited bool) {
 			n.store.hooks.Reported(&c.ops[i], c.results[i], age)
 		}
 		c.done <- struct{}{}
-		awaited = true
 	}
-	return awaited
 }
 
 // failed ends a run's calls, or sends them on, and holds the error against the

@@ -26,14 +26,30 @@ func parseAddress(text string, dropPort bool) (netip.Addr, bool) {
 	return addr, err == nil
 }
 
-func normalizeHost(host string) string { return strings.ToLower(strings.TrimSuffix(host, ".")) }
+// normalizeHost drops brackets, even around a name, as Caddy's host matcher does.
+func normalizeHost(host string) string {
+	return strings.ToLower(strings.TrimSuffix(strings.Trim(host, "[]"), "."))
+}
+
+// servedHostPort has the port that r came to. The one in its Host is the client's to choose.
+func servedHostPort(r *http.Request) string {
+	host, _, err := net.SplitHostPort(r.Host)
+	if err != nil {
+		host = r.Host
+	}
+	var port string
+	if local, ok := r.Context().Value(http.LocalAddrContextKey).(net.Addr); ok {
+		_, port, _ = net.SplitHostPort(local.String())
+	}
+	return normalizeHostPort(net.JoinHostPort(normalizeHost(host), port))
+}
 
 func normalizeHostPort(hostPort string) string {
 	host, port, err := net.SplitHostPort(hostPort)
 	if err != nil {
 		return normalizeHost(hostPort)
 	}
-	if port = strings.TrimLeft(port, "0"); port == "" || port == "80" || port == "443" {
+	if port == "" || port == "80" || port == "443" {
 		return normalizeHost(host)
 	}
 	return net.JoinHostPort(normalizeHost(host), port)

@@ -44,6 +44,7 @@ const (
 	fromHeader
 	fromQuery
 	fromCookie
+	fromHostPort
 	fromHostLabel
 	fromPath
 	fromOriginalPath
@@ -76,7 +77,7 @@ func newPlaceholder(name string, advisor *Advisor) *Placeholder {
 	case name == "http.request.host":
 		p.normalize = normalizeHost
 	case name == "http.request.hostport":
-		p.normalize, p.keepsPort = normalizeHostPort, true
+		p.reader, p.normalize, p.keepsPort = fromHostPort, normalizeHostPort, true
 	case name == "http.request.uri", name == "http.request.orig_uri", name == "http.request.uri_escaped":
 		p.normalize = uriNormalizer(name)
 	case cut("http.request.host.labels") && isNumbered(p.field):
@@ -129,6 +130,8 @@ func (p *Placeholder) value(r *http.Request) string {
 	case fromPeer:
 		p.advisor.checkPeer(r)
 		return strings.TrimPrefix(r.RemoteAddr, "@") // a Unix socket has none
+	case fromHostPort:
+		return servedHostPort(r)
 	case fromHostLabel:
 		return hostLabel(r.Host, p.field)
 	case fromPath:

@@ -2,6 +2,7 @@ package keys
 
 import (
 	"context"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -15,9 +16,10 @@ import (
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
 
-// request comes from 192.0.2.1.
+// request comes from 192.0.2.1 to port 8080.
 func request(target string, header http.Header) *http.Request {
-	r := httptest.NewRequestWithContext(context.Background(), http.MethodGet, target, nil)
+	ctx := context.WithValue(context.Background(), http.LocalAddrContextKey, &net.TCPAddr{Port: 8080})
+	r := httptest.NewRequestWithContext(ctx, http.MethodGet, target, nil)
 	r.Header = header
 	return caddyhttp.PrepareRequest(r, caddy.NewReplacer(), httptest.NewRecorder(), new(caddyhttp.Server))
 }
@@ -59,7 +61,7 @@ func TestDigestsArePinned(t *testing.T) {
 
 func TestSpellingsShareABucket(t *testing.T) {
 	for name, targets := range map[string]struct{ clean, respelt, other string }{
-		"hostport":           {"http://a.test/", "http://A.test.:080/", "http://a.test:81/"},
+		"hostport":           {"http://a.test/", "http://A.test.:81/", "http://b.test/"},
 		"host.labels.2":      {"http://a.b.test/", "http://A.c.test.:81/", "http://b.b.test/"},
 		"uri":                {"/a/b?q=1", "/A//%62?q=1", "/a/b?q=2"},
 		"uri_escaped":        {"/a/b?q=1", "/a/./B?q=1", "/a/c?q=1"},
@@ -103,7 +105,7 @@ func TestWhatCaddyWouldGiveEveryoneAlike(t *testing.T) {
 		{"tls.client.fingerprint", noCertificate, "(missing, from 192.0.2.1)"},
 		{"remote.host", overSocket, "192.0.2.1"}, // the very bucket of that address
 		{"orig_uri.path", rewritten, "/before"},
-		{"hostport", request("http://192.0.2.7:81/", nil), "192.0.2.7:81"},
+		{"hostport", request("http://192.0.2.7:81/", nil), "192.0.2.7:8080"},
 	} {
 		template := parse(t, "{http.request."+tc.placeholder+"}")
 		if got := template.Describe(tc.r, idOf(t, template, tc.r), true); got != tc.want {
@@ -144,8 +146,8 @@ func FuzzKeys(f *testing.F) {
 	pair := parse(f, "{http.request.header.A}{http.request.header.B}")
 	f.Fuzz(func(t *testing.T, key, a, b string) {
 		r := request("/a/b?c=d", http.Header{"A": {a}, "B": {b}})
-		// Some placeholders read files, or need a real connection.
-		if template, err := Parse(key, 32, 64, NewAdvisor(zap.NewNop())); err == nil && !strings.Contains(key, "{file.") && !strings.Contains(key, ".local") {
+		// A placeholder can read any file.
+		if template, err := Parse(key, 32, 64, NewAdvisor(zap.NewNop())); err == nil && !strings.Contains(key, "{file.") {
 			if template.String() != key {
 				t.Errorf("%q reads back as %q", key, template)
 			}

@@ -20,6 +20,7 @@ func (r *Request) ask() {
 	remembered := l.local.Buckets.Recall(r.ops, r.results)
 	for i := range r.claims {
 		r.claims[i].source, r.claims[i].waved = FromCache, false
+		remembered = remembered && (r.results[i].Verdict != tokenbucket.NoSlot || !r.failsOpen(i))
 	}
 	if remembered {
 		return
@@ -29,24 +30,44 @@ func (r *Request) ask() {
 		return r.claims[i].policy.Eventual && l.redis.Up(r.ops[i].Key.ID)
 	})
 	if len(eventual.ops) > 0 {
-		l.ledger.apply(eventual.ops, eventual.results)
+		if !l.ledger.apply(eventual.ops, eventual.results) {
+			for _, i := range eventual.places {
+				r.claims[i].source = FromFallback
+			}
+		}
 		if eventual.putBack(r) {
 			return
 		}
 	}
 
-	exact := r.pick(FromRedis, func(i int) bool { return r.claims[i].source != FromMemory })
+	exact := r.pick(FromRedis, func(i int) bool { return r.claims[i].source == FromCache })
 	if len(exact.ops) == 0 {
 		return
 	}
-	started := time.Now()
-	// A client that hangs up must not turn a decision into a fallback.
-	err := l.redis.Apply(context.Background(), exact.ops, exact.results)
-	r.waited += time.Since(started)
-	exact.putBack(r)
-	if err != nil {
+	err := r.askRedis(exact)
+	if exact.putBack(r); err != nil {
 		r.fallBack(err)
 	}
+}
+
+// askRedis ignores the client's context: a hang-up must not turn a decision into a fallback.
+func (r *Request) askRedis(s *subset) error {
+	ctx, started := context.Background(), time.Now()
+	if r.waited > 0 { // a gate sent the request round again
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, r.limiter.redis.Timeout()-r.waited)
+		defer cancel()
+	}
+	err := r.limiter.redis.Apply(ctx, s.ops, s.results)
+	r.waited += time.Since(started)
+	return err
+}
+
+// failsOpen reports whether claim i is sure to be waved through, so that what
+// this process counts by itself must not hold it back.
+func (r *Request) failsOpen(i int) bool {
+	redis := r.limiter.redis
+	return r.claims[i].policy.Fallback == FallbackAllow && redis != nil && !redis.Up(r.ops[i].Key.ID)
 }
 
 // fallBack answers the claims that Redis did not. Those under deny stay unanswered.

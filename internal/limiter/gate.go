@@ -66,7 +66,9 @@ func (r *Request) askThroughGates(ctx context.Context) error {
 // gatedClaims gives one order to all requests, so that none waits for another in a circle.
 func (r *Request) gatedClaims() (gated []int) {
 	for i := range r.ops {
-		if op := &r.ops[i]; op.Kind == tokenbucket.Check && op.Cost > 0 && !op.DryRun {
+		// A cost that can never fit is refused anyway, and a huge one would swamp the sum of the pending.
+		op := &r.ops[i]
+		if op.Kind == tokenbucket.Check && !op.DryRun && op.Cost > 0 && op.Cost <= float64(op.Limit.Burst()) && !r.failsOpen(i) {
 			gated = append(gated, i)
 		}
 	}

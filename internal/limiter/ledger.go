@@ -17,8 +17,8 @@ const (
 	// A key is settled at once when this share of its burst is unsettled. It is
 	// about what each further instance adds to the overshoot.
 	urgentShare = 0.02
-	// maxUnsettled keys are settled at once, which bounds the ledger.
-	maxUnsettled = 16 * redisstore.MaxOps
+	// maxUnsettled bounds the ledger's keys. It is settled at once when a quarter full.
+	maxUnsettled = 32 * redisstore.MaxOps
 )
 
 // A ledger serves eventual zones. They are decided on the local buckets, and the
@@ -54,14 +54,18 @@ func newLedger(local *Local) *ledger {
 	return g
 }
 
-// apply runs takes and adds on the local buckets, and notes them for Redis.
-func (g *ledger) apply(ops []tokenbucket.Op, results []tokenbucket.Result) {
+// apply runs takes and adds on the local buckets, and notes them for Redis,
+// unless new keys come faster than Redis can be told of them.
+func (g *ledger) apply(ops []tokenbucket.Op, results []tokenbucket.Result) (noted bool) {
 	if !g.used.Load() {
 		g.used.Store(true)
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.local.apply(ops, results)
+	if len(g.unsettled) >= maxUnsettled && slices.ContainsFunc(ops, g.lacks) {
+		return false
+	}
 	if len(g.unsettled) == 0 && !g.hurrying {
 		g.timer.Reset(settleEvery)
 	}
@@ -70,15 +74,22 @@ func (g *ledger) apply(ops []tokenbucket.Op, results []tokenbucket.Result) {
 		op := &ops[i]
 		d := debt{op.Limit, g.unsettled[op.Key].tokens}
 		if results[i].Verdict == tokenbucket.Granted {
-			d.tokens += op.Cost
+			most := 2 * float64(op.Limit.Burst()) // that a bucket can owe
+			d.tokens = max(-most, min(d.tokens+op.Cost, most))
 		}
 		g.unsettled[op.Key] = d
 		urgent := d.tokens > 0 && d.tokens >= urgentShare*float64(op.Limit.Burst())
-		if !g.hurrying && (urgent || len(g.unsettled) >= maxUnsettled) {
+		if !g.hurrying && (urgent || len(g.unsettled) >= maxUnsettled/4) {
 			g.hurrying = true
 			g.timer.Reset(0)
 		}
 	}
+	return true
+}
+
+func (g *ledger) lacks(op tokenbucket.Op) bool {
+	_, has := g.unsettled[op.Key]
+	return !has
 }
 
 // settle tells Redis what was used. Its answers come back through remember.

@@ -3,6 +3,8 @@ package limiter
 import (
 	"context"
 	"errors"
+	"fmt"
+	"math"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -128,6 +130,63 @@ func TestAGateOpensWithTheRefillAndLeavesNothingBehind(t *testing.T) {
 			t.Errorf("left behind: %+v, %d, %d", l.local.gates.open, l.local.waiting.Load(), l.unfinished.Load())
 		}
 	})
+}
+
+func TestAHugeCostDoesNotOpenAGate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := newLimiter(t, nil)
+		login := &Policy{Zone: "login", Limit: limit("2/d"), CountStatus: []int{401}}
+		for range 2 {
+			undecided, _, _ := begin(t.Context(), l, login)
+			defer undecided.Finish()
+		}
+		huge := l.NewRequest()
+		huge.Claim(login, tb.ID{}, login.Limit, 1e18)
+		outcomes, _ := huge.Decide(t.Context())
+		expect(t, outcomes[0], tb.TooCostly, FromMemory, 2)
+		huge.Finish()
+		expect(t, decide(t, l, login)[0], tb.Crowded, FromMemory, 2)
+	})
+}
+
+func TestAllowLiftsSlotsAndGatesToo(t *testing.T) {
+	l := newLimiter(t, &redisstore.Options{URL: testbed.FreeAddr(t)})
+	testbed.Eventually(t, "Redis is down", func() bool { return !l.redis.Up(tb.ID{}) })
+	p := &Policy{Zone: "a", Limit: limit("1/d"), Fallback: FallbackAllow, MaxConcurrent: 1, CountStatus: []int{401}}
+	for range 3 {
+		r, outcomes, _ := begin(t.Context(), l, p)
+		defer r.Finish()
+		expect(t, outcomes[0], tb.Granted, FromFallback, 0)
+	}
+}
+
+func TestTheLedgerIsBoundedInKeysAndInDebt(t *testing.T) {
+	server := testbed.StartRedis(t)
+	l := newLimiter(t, &redisstore.Options{URL: server.Addr, Timeout: 10 * time.Second})
+	p := &Policy{Zone: "a", Limit: limit("10/d"), Fallback: FallbackDeny, Eventual: true, CostHeader: "X"}
+	request := func(key int, cost float64) Source {
+		r := l.NewRequest()
+		defer r.Finish()
+		r.Claim(p, tb.NewID(fmt.Append(nil, key)), p.Limit, 1)
+		outcomes, _ := r.Decide(t.Context())
+		r.Costs(func(*Policy) (float64, bool) { return cost, true })
+		return outcomes[0].Source
+	}
+	l.ledger.settling.Lock() // as if a settlement took for ever
+	first, _, _ := begin(t.Context(), l, p)
+	second, _, _ := begin(t.Context(), l, p)
+	for _, r := range []*Request{first, second} {
+		r.Costs(func(*Policy) (float64, bool) { return math.MaxFloat64, true })
+		r.Finish()
+	}
+	for key := range maxUnsettled - 1 {
+		request(key, 1)
+	}
+	known, unknown := request(0, 2), request(-1, 1)
+	l.ledger.settling.Unlock()
+	if l.ledger.settle(); known != FromMemory || unknown != FromFallback || len(server.Keys("*")) != maxUnsettled {
+		t.Errorf("a known key is decided by %v, a new one by %v, and Redis has %d", known, unknown, len(server.Keys("*")))
+	}
 }
 
 func TestAFullQueueAndAClosedStoreAreDecidedLocally(t *testing.T) {

@@ -1,7 +1,6 @@
 package reply
 
 import (
-	"context"
 	"maps"
 	"net/http"
 
@@ -22,18 +21,18 @@ func errorRoutes(r *http.Request) *caddyhttp.HTTPErrorConfig {
 // If none does, Caddy sends an empty body. It tries the routes' matchers on a
 // copy of r, since matching, and WithError, leave traces.
 func wouldAnswer(routes *caddyhttp.HTTPErrorConfig, r *http.Request, err error) bool {
-	ctx := r.Context()
-	repl := caddy.NewEmptyReplacer()
-	repl.Map(ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Get)
-	ctx = context.WithValue(ctx, caddy.ReplacerCtxKey, repl)
-	ctx = context.WithValue(ctx, caddyhttp.VarsCtxKey, maps.Clone(ctx.Value(caddyhttp.VarsCtxKey).(map[string]any)))
-
-	trial := routes.WithError(r.WithContext(ctx), err)
+	ctx, trial := r.Context(), *r
 	// Error routes see the request as it was before any rewrite.
 	if original, ok := ctx.Value(caddyhttp.OriginalRequestCtxKey).(http.Request); ok {
-		trial.Method, trial.URL = original.Method, new(*original.URL)
+		trial.Method, trial.RequestURI, trial.URL = original.Method, original.RequestURI, new(*original.URL)
 	}
-	walk := errorWalk{request: trial, groups: map[string]bool{}}
+	// The copy's own placeholders come first, then those that handlers gave r.
+	repl := caddy.NewEmptyReplacer()
+	prepared := caddyhttp.PrepareRequest(&trial, repl, nil, ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server))
+	repl.Map(ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Get)
+	maps.Copy(prepared.Context().Value(caddyhttp.VarsCtxKey).(map[string]any), ctx.Value(caddyhttp.VarsCtxKey).(map[string]any))
+
+	walk := errorWalk{request: routes.WithError(prepared, err), groups: map[string]bool{}}
 	answered, _ := walk.routes(routes.Routes)
 	return answered
 }
@@ -86,8 +85,12 @@ func (w *errorWalk) handler(handler caddyhttp.MiddlewareHandler) (answered, ende
 	switch caddy.GetModuleName(handler) {
 	case "vars", "map", "rewrite":
 		// They change only the copy, and what later matchers see.
-		err := handler.ServeHTTP(nil, w.request, caddyhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error { return nil }))
-		return false, err != nil
+		return try(handler, w.request)
+	case "file_server":
+		// Sites often have a page for 404, and none for this status.
+		head := *w.request
+		head.Method = http.MethodHead
+		return try(handler, &head)
 	case "headers", "log_append", "encode", "templates", "tracing", "request_body", "timeouts", "push", "intercept", "rate_limit":
 		return false, false
 	case "error":
@@ -96,3 +99,20 @@ func (w *errorWalk) handler(handler caddyhttp.MiddlewareHandler) (answered, ende
 		return true, true
 	}
 }
+
+// try runs a handler that has no effect beyond the request and its response.
+func try(handler caddyhttp.MiddlewareHandler, r *http.Request) (answered, ended bool) {
+	passedOn := false
+	err := handler.ServeHTTP(nowhere{}, r, caddyhttp.HandlerFunc(func(http.ResponseWriter, *http.Request) error {
+		passedOn = true
+		return nil
+	}))
+	return err == nil && !passedOn, !passedOn
+}
+
+// nowhere is a response writer that keeps only its header.
+type nowhere http.Header
+
+func (w nowhere) Header() http.Header       { return http.Header(w) }
+func (nowhere) WriteHeader(int)             {}
+func (nowhere) Write(p []byte) (int, error) { return len(p), nil }

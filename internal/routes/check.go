@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/internal/keys"
 )
@@ -71,7 +72,7 @@ func (t *tracer) trace(name string, at int, trusted bool, through []string) erro
 		if e == nil || i == at {
 			continue
 		}
-		switch chance := meets(t.way, t.steps[i].way, i < at); {
+		switch chance := meets(t.way, t.steps[i].way, i < at, t.rewritesBefore(max(i, at))); {
 		case chance == never:
 		case i > at:
 			if e.establishes && chance > late {
@@ -105,6 +106,13 @@ func (t *tracer) trace(name string, at int, trusted bool, through []string) erro
 		t.warn(subject + ", but Caddy drops request headers with _ or . in their names: use hyphens, or allow the header in the servers global option")
 	}
 	return nil
+}
+
+func (t *tracer) rewritesBefore(end int) bool {
+	return slices.ContainsFunc(t.steps[:end], func(s step) bool {
+		_, rewrites := s.handler.(*rewrite.Rewrite)
+		return rewrites && meets(t.way, s.way, true, true) != never
+	})
 }
 
 func (t *tracer) traceInputs(e *effect, setAt, readAt int, trusted bool, through []string) error {

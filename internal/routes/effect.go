@@ -22,7 +22,7 @@ type effect struct {
 	// sets is false where the handler only removes what the client sent.
 	sets bool
 	// establishes says that the value means nothing before this handler. A header
-	// that is merely rewritten for the backend meant something before.
+	// that gets the backend's own token, say, meant something before.
 	establishes bool
 	// lazy says that the inputs are read when the value is, and not at the handler.
 	lazy bool
@@ -74,11 +74,18 @@ func headerEffect(ops *headers.HeaderOps, name string, inResponse bool) *effect 
 	if !e.sets && !slices.ContainsFunc(ops.Delete, func(deleted string) bool { return strings.EqualFold(deleted, field) }) {
 		return nil
 	}
+	e.establishes = slices.ContainsFunc(e.copies, isIdentity)
 	if inResponse {
 		// It always deletes the client's copy, and sets its own if it has one.
 		e.directive, e.sets, e.establishes = "forward_auth", true, true
 	}
 	return e
+}
+
+// isIdentity reports whether a placeholder says who the client is, in a way that the client cannot choose.
+func isIdentity(name string) bool {
+	return slices.ContainsFunc([]string{keys.ClientIP, "http.auth.", "http.request.remote", "http.request.tls.client.", "http.reverse_proxy."},
+		func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
 func queryEffect(h *rewrite.Rewrite, name string) *effect {

@@ -68,8 +68,9 @@ func all[T any](items []T, holds func(T) bool) bool {
 }
 
 // meets says whether a request on the zone's way also meets a handler on the
-// other way, which comes earlier or later.
-func meets(zone, other []*branch, earlier bool) likelihood {
+// other way, which comes earlier or later. After a rewrite, two paths that
+// exclude each other can both match.
+func meets(zone, other []*branch, earlier, rewritten bool) likelihood {
 	first, second := zone, other
 	if earlier {
 		first, second = other, zone
@@ -84,6 +85,9 @@ func meets(zone, other []*branch, earlier bool) likelihood {
 	}
 	known := func(test func(condition, condition) bool, b *branch) bool {
 		return slices.ContainsFunc(zone, func(z *branch) bool { return test(z.condition, b.condition) })
+	}
+	if !rewritten && slices.ContainsFunc(other, func(b *branch) bool { return known(condition.excludes, b) }) {
+		return never
 	}
 	for _, b := range other {
 		unrivalled := all(b.rivals, func(rival *branch) bool { return known(condition.excludes, rival) })
