@@ -1,11 +1,9 @@
 package ratelimit
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -200,90 +198,6 @@ func (h *Handler) parseStorage(d *caddyfile.Dispenser) error {
 	h.Storage = caddyconfig.JSON(map[string]string{"module": d.Val()}, nil)
 	d.NextSegment()
 	return nil
-}
-
-// A zoneDraft holds what the Caddyfile can say in two ways until both are known.
-type zoneDraft struct {
-	Zone
-	name       string
-	defaultKey string
-	rate       tokenbucket.Limit
-	// rateHasBurst says that the burst was written with the rate.
-	rateHasBurst bool
-}
-
-func (z *zoneDraft) options() []syntax.Option {
-	prefix := func(into *int) func([]string) error {
-		return func(args []string) error {
-			return syntax.Count(func(n int) { *into = n })(strings.Fields(strings.TrimPrefix(strings.Join(args, " "), "/")))
-		}
-	}
-	return []syntax.Option{
-		{Usage: "match { <matchers> }", Repeatable: true, Segment: z.parseMatch},
-		{Usage: "key <text with placeholders>", Args: syntax.Text(&z.Key)},
-		{Usage: "rate <count>/<period>", Args: z.setRate},
-		{Usage: "events <n>", Args: syntax.Positive(func(n int) { z.MaxEvents = int64(n) })},
-		{Usage: "window <duration>", Args: syntax.Duration(&z.Window)},
-		{Usage: "burst <n>", Args: syntax.Count(func(n int) { z.Burst = new(int64(n)) })},
-		{Usage: "ipv4_prefix <bits>", Args: prefix(&z.IPv4Prefix)},
-		{Usage: "ipv6_prefix <bits>", Args: prefix(&z.IPv6Prefix)},
-		{Usage: "fallback local|allow|deny", Args: syntax.Text(&z.Fallback)},
-		{Usage: "override <placeholder>", Args: syntax.Text(&z.Override)},
-		{Usage: "cost <n or placeholder>", Args: syntax.Text(&z.Cost)},
-		{Usage: "cost_header <name>", Args: syntax.Text(&z.CostHeader)},
-		{Usage: "count_status <codes...>", Args: syntax.List(&z.CountStatus)},
-		{Usage: "ban <duration>", Args: syntax.Duration(&z.Ban)},
-		{Usage: "delay <duration>", Args: syntax.Duration(&z.Delay)},
-		{Usage: "max_concurrent <n>", Args: syntax.Count(func(n int) { z.MaxConcurrent = &n })},
-		{Usage: "dry_run", Args: syntax.Flag(&z.DryRun)},
-		{Usage: "eventual", Args: syntax.Flag(&z.Eventual)},
-		{Usage: "status <code>", Args: syntax.Positive(func(n int) { z.Status = n })},
-	}
-}
-
-func (z *zoneDraft) parseMatch(d *caddyfile.Dispenser) error {
-	place := syntax.Here(d)
-	set, err := caddyhttp.ParseCaddyfileNestedMatcherSet(d)
-	if err != nil {
-		return fmt.Errorf("zone %q: match takes matchers by name, such as `match path /api/*`: %w", z.name, err)
-	}
-	if len(set) == 0 {
-		return place(fmt.Errorf("zone %q: match is empty: put matchers in it, or remove it", z.name))
-	}
-	z.MatcherSetsRaw = append(z.MatcherSetsRaw, set)
-	return nil
-}
-
-func (z *zoneDraft) setRate(args []string) (err error) {
-	if z.rate != (tokenbucket.Limit{}) {
-		return errors.New("there is a rate after the zone's name already: keep one")
-	}
-	if len(args) == 0 {
-		return syntax.ErrUsage
-	}
-	z.rate, err = tokenbucket.ParseLimit(strings.Join(args, " "))
-	z.rateHasBurst = slices.ContainsFunc(args, func(arg string) bool { return strings.Contains(strings.ToLower(arg), "burst") })
-	return err
-}
-
-func (z *zoneDraft) finish() (*Zone, error) {
-	z.Key = cmp.Or(z.Key, z.defaultKey)
-	switch {
-	case z.rate == tokenbucket.Limit{}:
-		if z.MaxEvents == 0 && z.Window != 0 {
-			return nil, errors.New("events is missing: give the number of requests in the window")
-		}
-		return &z.Zone, nil
-	case z.MaxEvents != 0 || z.Window != 0:
-		return nil, errors.New("a rate, and events with window, say the same thing: keep one")
-	case z.rateHasBurst && z.Burst != nil:
-		return nil, errors.New("burst is given twice: keep one")
-	}
-	z.MaxEvents, z.Window = z.rate.Count(), caddy.Duration(z.rate.Period())
-	if z.Burst == nil && z.rate.Burst() != z.rate.Count() {
-		z.Burst = new(z.rate.Burst())
-	}
-	return &z.Zone, nil
 }
 
 var _ caddyfile.Unmarshaler = (*Handler)(nil)

@@ -90,11 +90,11 @@ func (b *bench) publish() {
 	if !found {
 		b.Fatalf("%s lacks its markers", name)
 	}
-	figures := "\n" + b.surroundings() + "\n\n" + b.targets.markdown()
+	figures := []string{before, begin, "\n", b.surroundings(), "\n\n", b.targets.markdown()}
 	for _, t := range b.tables {
-		figures += t.markdown()
+		figures = append(figures, t.markdown())
 	}
-	testbed.Check(b, os.WriteFile(name, []byte(before+begin+figures+end+after), 0o644))
+	testbed.Check(b, os.WriteFile(name, []byte(strings.Join(figures, "")+end+after), 0o644))
 	testbed.Check(b, os.WriteFile(filepath.Join(*docs, "performance.svg"), []byte(drawChart(b.panels)), 0o644))
 }
 

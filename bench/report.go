@@ -95,14 +95,12 @@ func (t *table) markdown() string {
 	if len(t.rows) == 0 {
 		return ""
 	}
-	text := "### " + t.title + "\n\n"
-	for i, row := range t.rows {
-		text += "| " + strings.Join(row, " | ") + " |\n"
-		if i == 0 {
-			text += strings.Repeat("|---", len(row)) + "|\n"
-		}
+	var lines []string
+	for _, row := range t.rows {
+		lines = append(lines, "| "+strings.Join(row, " | ")+" |")
 	}
-	return text + "\n"
+	lines = slices.Insert(lines, 1, strings.Repeat("|---", len(t.rows[0]))+"|")
+	return "### " + t.title + "\n\n" + strings.Join(lines, "\n") + "\n\n"
 }
 
 func (t *table) add(label string, samples ...sample) {

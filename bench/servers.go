@@ -47,9 +47,7 @@ func (b *bench) startNginx(httpConfig, location string) server {
 	s, dir := server{addr: testbed.FreeAddr(b)}, b.TempDir()
 	config := "daemon off; master_process off; pid nginx.pid; error_log stderr; events { worker_connections 4096; }\n" +
 		"http { access_log off; keepalive_requests 100000000;\n"
-	for _, kind := range []string{"client_body", "proxy", "fastcgi", "uwsgi", "scgi"} {
-		config += kind + "_temp_path " + dir + ";\n"
-	}
+	config += "client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;\n"
 	config += httpConfig + "\nserver { listen " + s.addr + "; location / { " + location + " } } }\n"
 	testbed.Spawn(b, exec.Command("nginx", "-e", "stderr", "-p", dir, "-c", b.write("nginx.conf", config)))
 	b.awaitServing(s)

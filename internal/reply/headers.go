@@ -102,9 +102,9 @@ func seconds(d time.Duration) int64 {
 	return whole
 }
 
-// Tightest returns the outcome that a single figure should describe, among the
+// tightestOf returns the outcome that a single figure should describe, among the
 // wanted: one that refuses, or else the one with the fewest tokens left.
-func Tightest(outcomes []limiter.Outcome, wanted func(*limiter.Outcome) bool) (tightest *limiter.Outcome) {
+func tightestOf(outcomes []limiter.Outcome, wanted func(*limiter.Outcome) bool) (tightest *limiter.Outcome) {
 	for i := range outcomes {
 		switch o := &outcomes[i]; {
 		case !wanted(o):
@@ -122,7 +122,7 @@ func Tightest(outcomes []limiter.Outcome, wanted func(*limiter.Outcome) bool) (t
 }
 
 func addXRateLimit(h http.Header, outcomes []limiter.Outcome, now time.Time) {
-	o := Tightest(outcomes, shown)
+	o := tightestOf(outcomes, shown)
 	if o == nil {
 		return
 	}

@@ -40,7 +40,7 @@ const (
 
 // RefusalOf sums up the wanted outcomes, and reports whether there are any.
 func (s *Style) RefusalOf(outcomes []limiter.Outcome, wanted func(*limiter.Outcome) bool) (Refusal, bool) {
-	worst := Tightest(outcomes, wanted)
+	worst := tightestOf(outcomes, wanted)
 	if worst == nil {
 		return Refusal{}, false
 	}

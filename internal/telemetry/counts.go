@@ -18,7 +18,7 @@ const (
 	Refused
 	WouldRefuse // in a dry run
 
-	ResultCount = iota
+	resultCount = iota
 )
 
 func (r Result) String() string {
@@ -28,7 +28,7 @@ func (r Result) String() string {
 // ZoneStats outlive a reload for as long as a zone of their name does.
 type ZoneStats struct {
 	Top    Top
-	counts [ResultCount][limiter.SourceCount]atomic.Uint64
+	counts [resultCount][limiter.SourceCount]atomic.Uint64
 }
 
 // Count records one decision.
@@ -36,7 +36,7 @@ func (z *ZoneStats) Count(result Result, source limiter.Source) { z.counts[resul
 
 // EachCount visits every pair of result and source, those at zero too.
 func (z *ZoneStats) EachCount(visit func(Result, limiter.Source, uint64)) {
-	for result := range Result(ResultCount) {
+	for result := range Result(resultCount) {
 		for source := range limiter.Source(limiter.SourceCount) {
 			visit(result, source, z.counts[result][source].Load())
 		}

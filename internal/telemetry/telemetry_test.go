@@ -35,12 +35,12 @@ func TestTopFindsHeavyHittersAmongAMillionAndForgets(t *testing.T) {
 				t.Errorf("place %d: got %+v, after %d refusals", i+1, got, sent)
 			}
 		}
-		time.Sleep(TopWindow)
+		time.Sleep(topWindow)
 		top.Add(id(2), nil)
 		if got := top.Hitters(20); len(got) != 20 || got[0].ID != id(1) {
 			t.Errorf("after one window: %+v", got)
 		}
-		time.Sleep(TopWindow)
+		time.Sleep(topWindow)
 		if got := top.Hitters(20); len(got) != 1 || got[0].ID != id(2) || got[0].Refusals != 1 {
 			t.Errorf("after two windows: %+v", got)
 		}

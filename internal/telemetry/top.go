@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// TopWindow is how long a refusal counts in Top, at least; at most, twice that.
-	TopWindow = 5 * time.Minute
+	// topWindow is how long a refusal counts in Top, at least; at most, twice that.
+	topWindow = 5 * time.Minute
 
 	topRows, topWays = 256, 8
 )
@@ -46,7 +46,7 @@ type Hitter struct {
 
 // windows returns the entry's counts for the window of now, and the one before.
 func (e *topEntry) windows(now int64) (current, previous uint32) {
-	switch now/int64(TopWindow) - e.last/int64(TopWindow) {
+	switch now/int64(topWindow) - e.last/int64(topWindow) {
 	case 0:
 		return e.current, e.previous
 	case 1:

@@ -52,8 +52,8 @@ func (z *Zone) SetLogger(logger *zap.Logger) {
 	}
 }
 
-// Claim adds r's buckets in this zone to request. It fails only with
-// keys.ErrTooManyValues, and then claims nothing.
+// Claim adds r's buckets in this zone to request. It fails, and claims nothing,
+// only if r would have more than keys.MaxBuckets.
 func (z *Zone) Claim(r *http.Request, request *limiter.Request) error {
 	var room [keys.MaxBuckets]tokenbucket.ID
 	ids, err := z.Key.AppendIDs(room[:0], r)

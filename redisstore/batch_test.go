@@ -1,0 +1,83 @@
+package redisstore_test
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/storetest"
+	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
+	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
+	tb "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
+
+// stall leaves a batch in flight until the function that it returns is called.
+func stall(t *testing.T, server *testbed.Redis, s *store) (resume func()) {
+	t.Helper()
+	s.do(slow("warm"))
+	server.Do("config resetstat")
+	server.Do("client pause 60000 write")
+	go func() { _, _ = s.try(slow("in-flight")) }()
+	testbed.Eventually(t, "a batch is in flight", func() bool { return server.Info("blocked_clients:") == 1 })
+	return func() { server.Do("client unpause") }
+}
+
+func TestWaitingCallersLeaveInOneScriptRun(t *testing.T) {
+	t.Parallel()
+	server := testbed.StartRedis(t)
+	s := open(t, redisstore.Options{URL: server.Addr})
+	resume := stall(t, server, s)
+	var callers sync.WaitGroup
+	for i := range 200 {
+		callers.Go(func() {
+			if _, err := s.try(slow(fmt.Sprint(i % 10))); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	testbed.Eventually(t, "all wait", func() bool { return s.Queued() == 200 })
+	resume()
+	callers.Wait()
+
+	// The stalled batch makes one call of each.
+	if server.Calls("evalsha") != 2 || server.Calls("time") != 2 || server.Calls("mget") != 2 || server.Calls("set") != 11 || s.used(slow("3")) != 20 {
+		t.Errorf("%s", server.Do("info commandstats"))
+	}
+}
+
+func TestRepeatsInOneBatchGetTheAnswersOfSeparateRequests(t *testing.T) {
+	t.Parallel()
+	server := testbed.StartRedis(t)
+	s, clock := open(t, redisstore.Options{URL: server.Addr}), storetest.NewClock()
+	s.UseVirtualTime(clock.Now, true)
+	plain := storetest.Take("plain", "10/s")
+	plain.Cost = 3
+	banning, borrowing, cheaper, wider := sibling(plain, "banning"), sibling(plain, "borrowing"), plain, plain
+	banning.Ban, borrowing.MaxWait, cheaper.Cost, wider.Limit = time.Minute, 600*time.Millisecond, 1, storetest.Take("", "20/s").Limit
+	var ops []tb.Op
+	for _, op := range []tb.Op{sibling(plain, "other"), plain, cheaper, wider, banning, sibling(plain, "third"), borrowing} {
+		ops = append(ops, slices.Repeat([]tb.Op{op}, 6)...)
+	}
+
+	resume, got := stall(t, server, s), make([]tb.Result, len(ops))
+	var callers sync.WaitGroup
+	for i, op := range ops {
+		callers.Go(func() { got[i], _ = s.try(op) })
+		for s.Queued() <= i {
+			runtime.Gosched()
+		}
+	}
+	resume()
+	callers.Wait()
+
+	buckets, now := map[tb.Key]tb.Bucket{}, clock.Now().UnixMicro()
+	for i, op := range ops {
+		bucket, verdict := op.Step(buckets[op.Key], now, true)
+		if buckets[op.Key] = bucket; got[i] != op.Result(verdict, bucket, now) {
+			t.Errorf("request %d, in zone %s: got %+v, want %+v", i, op.Key.Zone, got[i], op.Result(verdict, bucket, now))
+		}
+	}
+}
