@@ -86,6 +86,9 @@ func saasForwardAuth(t *testing.T, s store) {
 	var plan atomic.Value
 	plan.Store("")
 	s.auth = serve(t, func(w http.ResponseWriter, r *http.Request) {
+		// With reused connections, Caddy 2.11.9 races with itself: a spare dial of
+		// forward_auth reads the request's variables as reverse_proxy writes them.
+		w.Header().Set("Connection", "close")
 		if r.Header.Get("X-Api-Key") != "valid" {
 			w.WriteHeader(http.StatusUnauthorized)
 		}

@@ -5,14 +5,15 @@ import (
 	"slices"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/internal/limiter"
 	"github.com/caddy-redis-ratelimit/ratelimit/internal/reply"
 )
 
-// visitVar is a request variable, since those survive into error routes.
-const visitVar = "rate_limit.visit"
+// visitName finds a visit in its request's replacer, which survives into error
+// routes. The brace keeps configs from naming it. A request variable would be
+// unsafe: a dial that forward_auth left behind can be reading those.
+const visitName = "http.rate_limit.visit}"
 
 // A Visit is what one request has met, over all its directives. It feeds the
 // http.rate_limit placeholders.
@@ -39,14 +40,13 @@ const (
 
 // VisitOf returns r's visit, starting it if need be.
 func VisitOf(r *http.Request) *Visit {
-	ctx := r.Context()
-	if v, ok := caddyhttp.GetVar(ctx, visitVar).(*Visit); ok {
-		return v
+	repl := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+	if known, ok := repl.Get(visitName); ok {
+		return known.(*Visit)
 	}
 	v := new(Visit)
 	v.zones = v.room[:0]
-	caddyhttp.SetVar(ctx, visitVar, v)
-	ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer).Map(v.placeholder)
+	repl.Map(v.placeholder)
 	return v
 }
 
@@ -90,6 +90,8 @@ func (v *Visit) placeholder(name string) (any, bool) {
 	var number int64
 	var applies bool
 	switch name {
+	case visitName:
+		return v, true
 	case "http.rate_limit.exceeded.name":
 		return v.exceeded, true
 	case "http.rate_limit.retry_after":
