@@ -378,14 +378,13 @@ func TestTheJSONExamplesCurlCalls(t *testing.T) {
 		if err != nil {
 			t.Fatalf("%s: %v: %s", steps[step], err, output)
 		}
-		c.reloading()
 		return string(output)
 	}
-	run(0)
+	c.replaceConfig(func() { run(0) })
 	inTurn(7, f.getter("/")).expect(t, tally{200: 5, 429: 2})
-	run(1)
+	c.replaceConfig(func() { run(1) })
 	c.get("/").expect(200).expectRemaining("api", 94)
-	run(2)
+	c.replaceConfig(func() { run(2) })
 	inTurn(3, f.getter("/search")).expect(t, tally{200: 2, 429: 1})
 	if status := run(3); !strings.Contains(status, `"rate":"2/m"`) {
 		t.Errorf("status: %s", status)

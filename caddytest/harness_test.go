@@ -4,7 +4,10 @@ import (
 	"cmp"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -146,7 +149,26 @@ func (c *instance) tryReload(config string) response {
 
 func (c *instance) reload(config string) {
 	c.t.Helper()
-	c.tryReload(config).expect(http.StatusOK)
+	c.replaceConfig(func() { c.tryReload(config).expect(http.StatusOK) })
+}
+
+// replaceConfig returns once the old config takes no more requests, which is a
+// moment after Caddy answers the change. It knows by an idle connection closing.
+func (c *instance) replaceConfig(change func()) {
+	c.t.Helper()
+	conn, err := net.Dial("tcp", c.addr)
+	check(c.t, err)
+	defer conn.Close()
+	check(c.t, conn.SetDeadline(time.Now().Add(time.Minute)))
+	_, err = io.WriteString(conn, "OPTIONS * HTTP/1.1\r\nHost: caddy\r\n\r\n") // no handler sees this
+	check(c.t, err)
+	expectNext(c.t, conn, "HTTP/1.1 200")
+
+	change()
+	if _, err := io.Copy(io.Discard, conn); errors.Is(err, os.ErrDeadlineExceeded) {
+		c.t.Fatal("the old config still serves")
+	}
+	c.reloading()
 }
 
 func (c *instance) series(prefix string) testbed.Series {
