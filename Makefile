@@ -41,9 +41,10 @@ test-monitoring: prerequisites ## Check the alert rules and the fail2ban filter;
 	@scripts/need fail2ban-regex fail2ban
 	$(TEST) -tags monitoring -run TestToolsAccept ./caddytest
 
+# The module is not published. With a version, Go takes the checkout without asking a proxy for one.
 test-xcaddy: prerequisites $(XCADDY) ## Build the last commit with xcaddy, and see that it limits
 	rm -rf $(TOOLS)/clone && git clone --quiet . $(TOOLS)/clone
-	$(XCADDY) build $$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2) --with $(MODULE)=$(TOOLS)/clone --output $(TOOLS)/clone/caddy
+	$(XCADDY) build $$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2) --with $(MODULE)@v0.0.0=$(TOOLS)/clone --output $(TOOLS)/clone/caddy
 	CADDY_BINARY=$(TOOLS)/clone/caddy $(TEST) -run 'TestTheQuickstart|TestThreeInstances|TestTheSupportTicket' ./caddytest
 
 lint: $(GOLANGCI_LINT) ## Run go vet and golangci-lint, on tests and the benchmark too
