@@ -52,9 +52,9 @@ type fault struct {
 	happen func(t *testing.T, r *rig)
 	// cause matches the one log line of the outage. Without one, no request may fall back...
 	cause string
-	// ...unless the fault comes and goes.
-	intermittent bool
-	losesData    bool
+	// ...unless the fault is brief, and comes so many times.
+	blips     int
+	losesData bool
 }
 
 // outage lasts until every instance has logged it, and a little longer.
@@ -96,7 +96,7 @@ const brokenConnection = "EOF|reset|broken pipe"
 
 var faults = map[string]fault{
 	"killed": losingData(outage(brokenConnection, func(r *rig) { r.redis.Kill() }, func(r *rig) { r.redis.Start() })),
-	"restarted": {intermittent: true, losesData: true, happen: repeatedly(1, func(r *rig) {
+	"restarted": {blips: 1, losesData: true, happen: repeatedly(1, func(r *rig) {
 		r.redis.Kill()
 		r.redis.Start()
 	})},
@@ -109,7 +109,7 @@ var faults = map[string]fault{
 		go r.redis.Client.Eval(r.fleet[0].t.Context(), "while true do end", nil)
 	}, func(r *rig) { r.redis.Client.ScriptKill(r.fleet[0].t.Context()) }),
 	"scripts flushed":   {happen: repeatedly(5, command("script flush"))},
-	"connections reset": {intermittent: true, happen: repeatedly(5, func(r *rig) { r.proxy.Reset() })},
+	"connections reset": {blips: 5, happen: repeatedly(5, func(r *rig) { r.proxy.Reset() })},
 	"replies lost":      outage(brokenConnection, replies(testbed.HangUp), replies(testbed.NoFault)),
 	"replies withheld":  outage("timeout", replies(testbed.Swallow), replies(testbed.NoFault)),
 	"garbage":           outage("parse", replies(testbed.Garble), replies(testbed.NoFault)),
@@ -123,7 +123,7 @@ var faults = map[string]fault{
 		time.Sleep(500 * time.Millisecond)
 		r.moveTo(r.proxy)
 	}},
-	"flapping": {intermittent: true, happen: repeatedly(4, func(r *rig) {
+	"flapping": {blips: 4, happen: repeatedly(4, func(r *rig) {
 		r.redis.Freeze()
 		time.Sleep(r.upTo(4 * rigTimeout))
 		r.redis.Thaw()
@@ -218,11 +218,11 @@ func (r *rig) survive(t *testing.T, f fault) {
 	if decided = r.decisions() - decided; int64(decided) != answers.Load() {
 		t.Errorf("%d requests were decided, and %d answered", decided, answers.Load())
 	}
-	// Redis admits a burst, and another if it loses its data. Each instance's
-	// fallback can add one for a key that it did not know to be drained.
+	// Redis admits a burst, and another if it loses its data. In each outage, each
+	// instance's fallback can add one for a key that it did not know to be drained.
 	lost := map[bool]int{true: tightBurst}[f.losesData]
 	if got := r.decisions(`zone="tight"`, admitted, byRedis) - redisAdmitted; got > 2*(tightBurst+lost) ||
-		int(drainedAdmitted.Load()) > lost || int(freshAdmitted.Load()) > tightBurst*(1+len(r.fleet))+lost {
+		int(drainedAdmitted.Load()) > lost || int(freshAdmitted.Load()) > tightBurst*(1+max(1, f.blips)*len(r.fleet))+lost {
 		t.Errorf("admitted: %d by Redis, %d for the drained key, %d for the fresh one", got, drainedAdmitted.Load(), freshAdmitted.Load())
 	}
 	charged, answered := meterBurst-r.fleet[0].inspect("meter", key("meter")).Remaining, r.decisions(`zone="meter"`, byRedis)-metered
@@ -252,12 +252,12 @@ func (r *rig) each(t *testing.T) {
 }
 
 func (r *rig) checkReports(t *testing.T, f fault, logged []int, fellBack int) {
-	if !f.intermittent && (fellBack > 0) != (f.cause != "") {
+	if f.blips == 0 && (fellBack > 0) != (f.cause != "") {
 		t.Errorf("%d decisions by the fallback", fellBack)
 	}
 	for i, c := range r.fleet {
 		lines := c.logs(redisDown)[logged[i]:]
-		if f.cause != "" && (len(lines) != 1 || !regexp.MustCompile(f.cause).MatchString(lines[0].Cause)) || len(lines) > 4 {
+		if f.cause != "" && (len(lines) != 1 || !regexp.MustCompile(f.cause).MatchString(lines[0].Cause)) || len(lines) > max(1, f.blips) {
 			t.Errorf("want a line about %q: %+v", f.cause, lines)
 		}
 		eventually(t, "each return is logged", func() bool { return len(c.logs(redisBack)) == len(c.logs(redisDown)) })
