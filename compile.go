@@ -80,9 +80,8 @@ func (c *compiler) limit() (err error) {
 		return nil
 	case z.Window == 0:
 		return errors.New("window is missing: give the time in which the events are allowed, such as 1m")
-	}
-	if err := checkDuration("window", z.Window); err != nil && time.Duration(z.Window) < time.Millisecond {
-		return err
+	case time.Duration(z.Window) < time.Millisecond:
+		return checkDuration("window", z.Window)
 	}
 	burst := z.MaxEvents
 	if z.Burst != nil {

@@ -76,8 +76,10 @@ func normalizePath(p string) string {
 func uriNormalizer(name string) func(string) string {
 	escaped := strings.HasSuffix(name, "_escaped")
 	return func(uri string) string {
-		if plain, err := url.QueryUnescape(uri); escaped && err == nil {
-			uri = plain
+		if escaped {
+			if plain, err := url.QueryUnescape(uri); err == nil {
+				uri = plain
+			}
 		}
 		// The original URI can be in absolute form, and then the host is no part of it.
 		u, err := url.ParseRequestURI(uri)

@@ -76,7 +76,10 @@ type Outcome struct {
 }
 
 // Turned reports whether the zone turned the request down, or in a dry run, would have.
-func (o *Outcome) Turned() bool { return o.Verdict.Refused() || o.Verdict == tokenbucket.Unanswered }
+func (o *Outcome) Turned() bool { return turnsDown(o.Verdict) }
+
+// turnsDown counts Unanswered too, which after the fallback means deny.
+func turnsDown(v tokenbucket.Verdict) bool { return v.Refused() || v == tokenbucket.Unanswered }
 
 // Refuses reports whether the zone keeps the request from being served.
 func (o *Outcome) Refuses() bool { return o.Turned() && !o.Policy.DryRun }

@@ -107,8 +107,7 @@ func (r *Request) refused() bool {
 }
 
 func (r *Request) blocks(i int) bool {
-	verdict := r.results[i].Verdict
-	return !r.ops[i].DryRun && (verdict.Refused() || verdict == tokenbucket.Unanswered)
+	return !r.ops[i].DryRun && turnsDown(r.results[i].Verdict)
 }
 
 // commit notes what an admitted request holds and owes.
