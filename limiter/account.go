@@ -109,35 +109,3 @@ func (a *account) isAwaited() bool { return a.shipments > 0 || a.abandoned > 0 }
 func (a *account) isUrgent() bool {
 	return len(a.permits) > 0 || a.ban || a.pardon || a.refundIsLate || !a.delayed && a.debt.Share(a.limit) >= urgentShare
 }
-
-// A line is accounts in the order in which they joined. The zero line is empty.
-type line struct{ first, last *account }
-
-// push moves a to the end of l, from whichever line it is in.
-func (l *line) push(a *account) {
-	a.leaveLine()
-	a.line, a.prev = l, l.last
-	if l.last == nil {
-		l.first = a
-	} else {
-		l.last.next = a
-	}
-	l.last = a
-}
-
-func (a *account) leaveLine() {
-	if a.line == nil {
-		return
-	}
-	if a.prev == nil {
-		a.line.first = a.next
-	} else {
-		a.prev.next = a.next
-	}
-	if a.next == nil {
-		a.line.last = a.prev
-	} else {
-		a.next.prev = a.prev
-	}
-	a.line, a.prev, a.next = nil, nil, nil
-}

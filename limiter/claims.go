@@ -240,13 +240,6 @@ func (r *request) decisionOf(i int) Decision {
 	return d
 }
 
-// isCharge reports whether an op of this kind has a cost, now or later.
-func isCharge(kind tokenbucket.Kind) bool {
-	return kind == tokenbucket.Take || kind == tokenbucket.Check
-}
-
-func isQuota(limit tokenbucket.Limit) bool { return limit.Algorithm() == tokenbucket.CalendarQuota }
-
 // finish gives up all that the request holds, however it went, and puts it back into the pool.
 func (r *request) finish() {
 	l := r.limiter

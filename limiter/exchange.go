@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
@@ -112,17 +111,4 @@ func (ex *exchange) stopWaiting() {
 	if ex.waiting.Add(-1) == 0 {
 		ex.done <- struct{}{}
 	}
-}
-
-// took returns the tokens that op has taken, given its result.
-func took(op *tokenbucket.Op, result tokenbucket.Result) float64 {
-	if op.Kind == tokenbucket.Take && result.Verdict == tokenbucket.Granted {
-		return op.Cost
-	}
-	return 0
-}
-
-// startedBan reports whether op began the ban in its result, which then has all its time left.
-func startedBan(op *tokenbucket.Op, result tokenbucket.Result) bool {
-	return result.Verdict == tokenbucket.Banned && result.BanLeft == op.Ban.Truncate(time.Microsecond)
 }

@@ -226,16 +226,3 @@ func (l *Limiter) Stats() Stats {
 		Outbox: int(l.outbox.keys.Load()), Dropped: l.outbox.dropped.Load(),
 	}
 }
-
-// applyHere runs ops on the buckets in this process. That fails only for an
-// invalid op, and this package builds none.
-func applyHere(buckets *tokenbucket.Memory, ops []tokenbucket.Op, results []tokenbucket.Result) {
-	_ = buckets.Apply(context.Background(), ops, results)
-}
-
-// doHere is applyHere for one op.
-func doHere(buckets *tokenbucket.Memory, op tokenbucket.Op) tokenbucket.Result {
-	var result [1]tokenbucket.Result
-	applyHere(buckets, []tokenbucket.Op{op}, result[:])
-	return result[0]
-}

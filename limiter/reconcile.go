@@ -69,13 +69,6 @@ func (o *outbox) judgeAgain(a *account, op *tokenbucket.Op, report tokenbucket.R
 	return result
 }
 
-// dated returns op with the date that a result has given to its tokens.
-func dated(op *tokenbucket.Op, result tokenbucket.Result) *tokenbucket.Op {
-	withDate := *op
-	withDate.Stamp = result.Stamp
-	return &withDate
-}
-
 // abandon notes that q's request is being decided without Redis's answer.
 func (o *outbox) abandon(q *question) {
 	q.abandoned = true

@@ -80,3 +80,28 @@ func (l Limit) overrideQuota(text string) (Limit, error) {
 	}
 	return other, err
 }
+
+var (
+	wordStart    = regexp.MustCompile(`(^|[/_-])[a-z]`)
+	offsetSyntax = regexp.MustCompile(`(?i)^(utc|gmt)?\s*[+-]\d`)
+)
+
+// ParseTimeZone returns the time zone with this name in the IANA database, such as
+// "Europe/Berlin", in any letter case. No name is UTC.
+func ParseTimeZone(name string) (*time.Location, error) {
+	name = strings.TrimSpace(name)
+	switch {
+	case strings.EqualFold(name, "local"):
+		return nil, fmt.Errorf("the time zone %q can differ between instances: name one, such as Europe/Berlin", name)
+	case offsetSyntax.MatchString(name):
+		return nil, fmt.Errorf("the time zone %q is an offset, which has no daylight saving: name a place, such as Europe/Berlin", name)
+	}
+	titled := wordStart.ReplaceAllStringFunc(strings.ToLower(name), strings.ToUpper)
+	area, place, _ := strings.Cut(titled, "/")
+	for _, spelling := range []string{name, titled, strings.ToUpper(name), strings.ToUpper(area) + "/" + place, area + "/" + strings.ToUpper(place)} {
+		if location, err := time.LoadLocation(spelling); err == nil {
+			return location, nil
+		}
+	}
+	return nil, fmt.Errorf("the time zone %q is unknown: use a name from the IANA database, such as Europe/Berlin or America/New_York", name)
+}
