@@ -64,12 +64,7 @@ func (r *request) refundAll(i int) {
 			a.owe(&refund, refund.Cost, o.now())
 		}
 	}
-	if a == nil {
-		return
-	}
-	if a.zone.policy.Eventual {
-		o.review(a)
-	} else {
+	if a != nil {
 		r.shipLater(a)
 	}
 }

@@ -72,10 +72,10 @@ func (o *outbox) startRound() {
 	for i := range o.shards {
 		shard := &o.shards[i]
 		shard.mu.Lock()
-		o.makeDue(shard, &shard.resting)
+		shard.makeDue(&shard.resting)
 		for server, parked := range shard.parked {
 			if parked.first == nil || store == nil || store.Up(parked.first.id) {
-				o.makeDue(shard, parked)
+				shard.makeDue(parked)
 				delete(shard.parked, server)
 			} else {
 				o.sweep(parked)
@@ -89,7 +89,7 @@ func (o *outbox) startRound() {
 }
 
 // makeDue empties a line into the two that are sent. It needs the shard.
-func (o *outbox) makeDue(shard *outboxShard, from *line) {
+func (shard *outboxShard) makeDue(from *line) {
 	for from.first != nil {
 		if a := from.first; a.isUrgent() {
 			shard.urgent.push(a)

@@ -32,21 +32,16 @@ func (o *outbox) flush(store tokenbucket.Remote, z *Zone, id tokenbucket.ID) {
 	if o.keys.Load() == 0 {
 		return
 	}
+	var s *shipment
 	shard := o.shardOf(id)
 	shard.mu.Lock()
-	s := o.shipIfUp(store, o.find(z, id))
+	if a := o.find(z, id); a != nil && store.Up(id) {
+		s = o.ship(a)
+	}
 	shard.mu.Unlock()
 	if s != nil {
 		store.Send(s.ops, s)
 	}
-}
-
-// shipIfUp is ship, unless a is nil or its server is down. It needs the key's shard.
-func (o *outbox) shipIfUp(store tokenbucket.Remote, a *account) *shipment {
-	if a == nil || !store.Up(a.id) {
-		return nil
-	}
-	return o.ship(a)
 }
 
 // ship takes from a all that can be sent, or returns nil if that is nothing. The

@@ -152,10 +152,7 @@ func (e *entry) state() Bucket {
 // buckets held. A full bucket is not stored.
 func (s *shard) keep(f fingerprint, found *entry, op *Op, b Bucket, from origin) (added int) {
 	if b.Used == 0 && b.BanFor == 0 {
-		if s.buckets.remove(f) {
-			return -1
-		}
-		return 0
+		return s.drop(f)
 	}
 	if found == nil {
 		found, added = s.buckets.insert(f), 1
@@ -168,6 +165,14 @@ func (s *shard) keep(f fingerprint, found *entry, op *Op, b Bucket, from origin)
 	}
 	found.bucket, found.origin = b, from
 	return added
+}
+
+// drop removes f's entry if there is one, and returns the change in buckets held.
+func (s *shard) drop(f fingerprint) (added int) {
+	if s.buckets.remove(f) {
+		return -1
+	}
+	return 0
 }
 
 // fingerprint returns what stands for key in the table. One bit of the hash is

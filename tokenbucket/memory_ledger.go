@@ -84,10 +84,7 @@ func (m *Memory) applyToLedger(op *Op, f fingerprint, now int64, admitted bool) 
 func (s *shard) keepLedger(op *Op, f fingerprint, b Bucket, l Ledger, frame frame, now int64, from origin) (added int) {
 	// A report is kept even if it is empty: it can refuse a cost that needs a grant.
 	if l.isEmpty() && b.Used == 0 && b.BanFor == 0 && from == decidedHere {
-		if s.buckets.remove(f) {
-			return -1
-		}
-		return 0
+		return s.drop(f)
 	}
 	found := s.buckets.find(f)
 	if found == nil {

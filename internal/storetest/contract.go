@@ -2,8 +2,6 @@ package storetest
 
 import (
 	"math"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -156,20 +154,8 @@ var requests = map[string]func(*scene){
 		s.expectUsed(trial, 0)
 	},
 	"parallel requests get exactly the burst": func(s *scene) {
-		var granted atomic.Int64
-		var callers sync.WaitGroup
-		for range 300 {
-			callers.Go(func() {
-				if result, err := tb.Do(s.t.Context(), s.store, Take("a", "100/h")); err != nil {
-					s.t.Error(err)
-				} else if result.Verdict == tb.Granted {
-					granted.Add(1)
-				}
-			})
-		}
-		callers.Wait()
-		if granted.Load() != 100 {
-			s.t.Fatalf("%d granted, want 100", granted.Load())
+		if granted, _ := s.inParallel(Take("a", "100/h"), 300); granted != 100 {
+			s.t.Fatalf("%d granted, want 100", granted)
 		}
 	},
 	"an invalid op is an error, and nothing runs": func(s *scene) {

@@ -1,8 +1,6 @@
 package storetest
 
 import (
-	"sync"
-	"sync/atomic"
 	"time"
 
 	tb "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
@@ -158,21 +156,9 @@ var windows = map[string]func(*scene){
 	},
 	"parallel requests get exactly the count, each with its own remainder": func(s *scene) {
 		for _, op := range []tb.Op{Window("a", 50, time.Hour), Window("b", 100, time.Hour), Quota("c", "100/year")} {
-			var granted, remainders atomic.Int64
-			var callers sync.WaitGroup
-			for range 300 {
-				callers.Go(func() {
-					if result, err := tb.Do(s.t.Context(), s.store, op); err != nil {
-						s.t.Error(err)
-					} else if result.Verdict == tb.Granted {
-						granted.Add(1)
-						remainders.Add(result.Remaining)
-					}
-				})
-			}
-			callers.Wait()
-			if n := op.Limit.Count(); granted.Load() != n || remainders.Load() != n*(n-1)/2 {
-				s.t.Fatalf("%v: %d granted, and the remainders add up to %d", op.Limit, granted.Load(), remainders.Load())
+			granted, remainders := s.inParallel(op, 300)
+			if n := op.Limit.Count(); granted != n || remainders != n*(n-1)/2 {
+				s.t.Fatalf("%v: %d granted, and the remainders add up to %d", op.Limit, granted, remainders)
 			}
 		}
 	},

@@ -3,6 +3,7 @@ package storetest
 
 import (
 	"math"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -152,4 +153,26 @@ func (s *scene) expectGranted(op tb.Op, sent, want int) {
 	if granted != want {
 		s.t.Fatalf("%d of %d granted, want %d", granted, sent, want)
 	}
+}
+
+// inParallel has so many callers send op at once. It returns how many were granted, and
+// the sum of what those were told remains.
+func (s *scene) inParallel(op tb.Op, callers int) (granted, remainders int64) {
+	results := make([]tb.Result, callers)
+	var running sync.WaitGroup
+	for i := range results {
+		running.Go(func() {
+			if err := s.store.Apply(s.t.Context(), []tb.Op{op}, results[i:i+1]); err != nil {
+				s.t.Error(err)
+			}
+		})
+	}
+	running.Wait()
+	for _, result := range results {
+		if result.Verdict == tb.Granted {
+			granted++
+			remainders += result.Remaining
+		}
+	}
+	return granted, remainders
 }
