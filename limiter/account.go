@@ -36,9 +36,9 @@ type account struct {
 	// the refill meanwhile. An eventual zone's must not, as a rule: Redis's bucket
 	// refills too, and each instance would get the whole rate.
 	delayed bool
-	// ban and pardon stay set until Redis has confirmed them, since a repeat is
-	// harmless. A pardon lifts a ban that a late op started.
-	ban, pardon bool
+	// ban says that Redis is to start the ban in the view, and unban that it is to lift one
+	// which a late op started. Both stay set until Redis confirms, since a repeat is harmless.
+	ban, unban bool
 	// poll asks for Redis's state, though nothing is owed.
 	poll bool
 	// refundIsLate says that Redis counts tokens which it should have had back by now,
@@ -81,9 +81,9 @@ func (a *account) refill(now time.Duration) {
 	}
 }
 
-// forgive drops what a reset has wiped out, which is never a quota's use.
-func (a *account) forgive() {
-	a.ban, a.pardon = false, false
+// reset drops what a reset has wiped out, which is never a quota's use.
+func (a *account) reset() {
+	a.ban, a.unban = false, false
 	if !isQuota(a.limit) {
 		a.debt = tokenbucket.Debt{}
 	}
@@ -99,7 +99,7 @@ func (a *account) hasUnreportedUse() bool {
 func (a *account) owesBucket() bool {
 	// A charge in flight may come back. A refund that overtook it would find nothing to undo.
 	mustWait := a.abandoned > 0 || a.debt.IsRefund() && a.inFlight.MayCharge()
-	return !mustWait && (!a.debt.IsZero() || a.ban || a.pardon || a.poll)
+	return !mustWait && (!a.debt.IsZero() || a.ban || a.unban || a.poll)
 }
 
 // isAwaited reports whether a report that concerns the account is still to come.
@@ -107,5 +107,5 @@ func (a *account) isAwaited() bool { return a.shipments > 0 || a.abandoned > 0 }
 
 // isUrgent reports whether others are held up, or let through, for as long as Redis has not heard.
 func (a *account) isUrgent() bool {
-	return len(a.permits) > 0 || a.ban || a.pardon || a.refundIsLate || !a.delayed && a.debt.Share(a.limit) >= urgentShare
+	return len(a.permits) > 0 || a.ban || a.unban || a.refundIsLate || !a.delayed && a.debt.Share(a.limit) >= urgentShare
 }

@@ -132,14 +132,14 @@ func (r *request) askExact() {
 	<-ex.done
 	// An answer that was in time for the store, and late here, shows that this process lost the time.
 	waited := time.Since(started)
-	if waited <= r.store.Timeout() || ex.troubled.Load() {
+	if waited <= r.store.Timeout() || ex.incomplete.Load() {
 		r.waited += waited
 	}
 
 	for j, i := range s.claims {
 		r.claims[i].question = &ex.questions[j]
 	}
-	if !ex.troubled.Load() {
+	if !ex.incomplete.Load() {
 		r.takeAnswers()
 		return
 	}

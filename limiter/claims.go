@@ -98,7 +98,7 @@ func (z *Zone) opFor(id tokenbucket.ID, terms Terms) tokenbucket.Op {
 	if terms.Cost > 0 {
 		op.Cost = min(terms.Cost, math.MaxFloat64)
 	}
-	if terms.patient {
+	if terms.willRetry {
 		op.MaxWait, op.Ban = 0, 0
 	}
 	if p.DryRun {

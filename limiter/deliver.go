@@ -60,7 +60,7 @@ func (r *request) deliver() {
 	}
 	if waiting > 0 {
 		for _, s := range r.shipments {
-			s.leaveBehind()
+			s.markLate()
 		}
 	}
 	r.shipments = nil

@@ -147,7 +147,7 @@ func (o *outbox) takeChunk(store tokenbucket.Remote, shard *outboxShard, from *l
 		a.delayed = a.delayed || o.now()-a.since > delayedAfter
 		switch {
 		case store == nil: // Redis has left the config, and is owed nothing
-			a.forgive()
+			a.reset()
 			a.debt, a.permits, a.poll = tokenbucket.Debt{}, nil, false
 			o.review(a)
 		case !store.Up(a.id):

@@ -18,8 +18,8 @@ type exchange struct {
 	// waiting counts the questions that are neither reported nor overdue. The last one signals done.
 	waiting atomic.Int32
 	done    chan struct{}
-	// troubled says that some question has had no usable answer in time.
-	troubled atomic.Bool
+	// incomplete says that some question has had no usable answer in time.
+	incomplete atomic.Bool
 }
 
 // A question is one op of an exchange. Once sent, it is under its key's shard of the outbox.
@@ -62,7 +62,7 @@ func (ex *exchange) Overdue(i int, cause error) {
 	shard.mu.Lock()
 	q.overdue, q.cause = true, cause
 	shard.mu.Unlock()
-	ex.troubled.Store(true)
+	ex.incomplete.Store(true)
 	ex.stopWaiting()
 }
 
@@ -78,11 +78,11 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 	case report.Fate == tokenbucket.Answered:
 		ex.outbox.takeAnswer(q, report)
 		if q.stale {
-			ex.troubled.Store(true)
+			ex.incomplete.Store(true)
 		}
 	default:
 		q.cause = report.Cause
-		ex.troubled.Store(true)
+		ex.incomplete.Store(true)
 	}
 	awaited := !q.overdue
 	shard.mu.Unlock()

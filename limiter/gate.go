@@ -44,11 +44,11 @@ func (r *request) askThroughGates(ctx context.Context) {
 		r.ask()
 		return
 	}
-	patient, cancel := context.WithTimeout(ctx, maxGateWait)
+	bounded, cancel := context.WithTimeout(ctx, maxGateWait)
 	defer cancel()
 	for {
 		for _, i := range gated {
-			g := r.claims[i].zone.passGate(patient, &r.ops[i])
+			g := r.claims[i].zone.passGate(bounded, &r.ops[i])
 			if g == nil {
 				r.stopAtGate(i, ctx.Err() != nil)
 				return
@@ -56,7 +56,7 @@ func (r *request) askThroughGates(ctx context.Context) {
 			r.claims[i].place = &place{gate: g, cost: r.ops[i].Cost}
 		}
 		r.ask()
-		if !r.isOnlyCrowded() || patient.Err() != nil {
+		if !r.isOnlyCrowded() || bounded.Err() != nil {
 			return
 		}
 		// The store knew of fewer tokens than this process did. Now it knows too.

@@ -42,8 +42,8 @@ func startedBan(op *tokenbucket.Op, result tokenbucket.Result) bool {
 	return result.Verdict == tokenbucket.Banned && result.BanLeft == op.Ban.Truncate(time.Microsecond)
 }
 
-// dated returns op with the date that a result has given to its tokens.
-func dated(op *tokenbucket.Op, result tokenbucket.Result) *tokenbucket.Op {
+// stamped returns op with the date that a result has given to its tokens.
+func stamped(op *tokenbucket.Op, result tokenbucket.Result) *tokenbucket.Op {
 	withDate := *op
 	withDate.Stamp = result.Stamp
 	return &withDate

@@ -190,7 +190,7 @@ func (o *outbox) worthOf(a *account) float64 {
 		return math.Inf(1)
 	}
 	o.expire(a)
-	if a.ban || a.pardon || isQuota(a.limit) && !a.debt.IsZero() {
+	if a.ban || a.unban || isQuota(a.limit) && !a.debt.IsZero() {
 		return math.MaxFloat64
 	}
 	return math.Abs(a.debt.Share(a.limit))

@@ -39,13 +39,13 @@ func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
 	}
 	switch {
 	case op.Kind == tokenbucket.Reset:
-		a.forgive()
+		a.reset()
 		o.remember(a, op, report)
 	case verdict == tokenbucket.Granted && isCharge(op.Kind) && a.hasUnreportedUse():
 		q.result = o.judgeAgain(a, op, report)
-	case verdict.Refused() && (a.refundIsLate || a.pardon):
+	case verdict.Refused() && (a.refundIsLate || a.unban):
 		q.stale = true
-		a.pardon = a.pardon || startedBan(op, report.Result)
+		a.unban = a.unban || startedBan(op, report.Result)
 		o.remember(a, op, report)
 	default:
 		o.remember(a, op, report)
@@ -63,7 +63,7 @@ func (o *outbox) judgeAgain(a *account, op *tokenbucket.Op, report tokenbucket.R
 	result.Stamp = report.Result.Stamp // the tokens are those that Redis took
 
 	here := took(op, result)
-	a.owe(dated(op, result), here-inRedis, o.now())
+	a.owe(stamped(op, result), here-inRedis, o.now())
 	a.debt.KeepDoubt(op, min(inRedis, doubtUsed), a.inFlight)
 	a.ban = a.ban || startedBan(op, result)
 	return result
@@ -100,10 +100,10 @@ func (o *outbox) takeLateReport(q *question, report tokenbucket.Report) {
 	}
 	if report.Fate == tokenbucket.Answered {
 		// The client may only have been retrying its 503s. If it earned the ban, the fallback has started one.
-		a.pardon = a.pardon || startedBan(op, report.Result)
+		a.unban = a.unban || startedBan(op, report.Result)
 		if tokens := took(op, report.Result); tokens > 0 {
 			a.touch(o.now())
-			a.debt.Refund(dated(op, report.Result), tokens, report.Age)
+			a.debt.Refund(stamped(op, report.Result), tokens, report.Age)
 			a.debt.KeepDoubt(op, tokens, a.inFlight)
 			a.refundIsLate = true
 		}
@@ -137,7 +137,7 @@ func (o *outbox) oweFallback(q *question, result tokenbucket.Result) {
 // cost, so that Redis's answer brings news of a reset.
 func (o *outbox) oweEventual(z *Zone, op *tokenbucket.Op, result tokenbucket.Result) {
 	a := o.open(z, op)
-	a.owe(dated(op, result), took(op, result), o.now())
+	a.owe(stamped(op, result), took(op, result), o.now())
 	a.poll = true
 	o.review(a)
 }
@@ -158,7 +158,7 @@ func (o *outbox) refundFallback(q *question) {
 // remember makes the view of a's key a report plus what Redis had yet to hear.
 // It returns by how much tokens in doubt keep the view above their sum.
 func (o *outbox) remember(a *account, op *tokenbucket.Op, report tokenbucket.Report) (doubtUsed float64) {
-	if a.pardon {
+	if a.unban {
 		report.Result.BanLeft = 0
 	}
 	a.refill(o.now())

@@ -41,8 +41,8 @@ type Terms struct {
 	// Reserved is how many of the zone's permits are kept for more important requests than this.
 	Reserved int
 
-	// patient says that the caller will wait and ask again, which must start no ban.
-	patient bool
+	// willRetry says that the caller will wait and ask again, which must start no ban.
+	willRetry bool
 }
 
 // Claim adds a bucket of a zone to the request. Claims in one zone must come in a row,

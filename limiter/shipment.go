@@ -72,7 +72,7 @@ func (o *outbox) ship(a *account) *shipment {
 // takeBucket adds the ops on the account's bucket, given its view.
 func (s *shipment) takeBucket(view tokenbucket.Result) {
 	a := s.account
-	if a.pardon {
+	if a.unban {
 		s.ops = append(s.ops, a.op(tokenbucket.Ban)) // for no time
 	}
 	op := a.op(tokenbucket.Peek)
@@ -109,9 +109,9 @@ func (s *shipment) Overdue(int, error) {
 	s.arrive()
 }
 
-// leaveBehind notes that the client may be back before Redis has had s. A store can
+// markLate notes that the client may be back before Redis has had s. A store can
 // send an op again, behind later ones, so a refusal meanwhile is stale.
-func (s *shipment) leaveBehind() {
+func (s *shipment) markLate() {
 	a := s.account
 	shard := s.outbox.shardOf(a.id)
 	shard.mu.Lock()
@@ -139,7 +139,7 @@ func (s *shipment) Receive(i int, report tokenbucket.Report) {
 	case op.Kind.OnPermits():
 		a.settlePermit(s.leases[i], op.Kind, answered)
 	case op.Kind == tokenbucket.Ban:
-		a.pardon = a.pardon && !answered
+		a.unban = a.unban && !answered
 	default:
 		s.settleDebt(op, report)
 	}

@@ -128,7 +128,7 @@ var ErrTooCostly = errors.New("the cost is above the zone's burst")
 // that ctx will. Callers that wait for one key get in in no particular order.
 func (z *Zone) WaitN(ctx context.Context, key string, cost float64) error {
 	for ctx.Err() == nil {
-		d := z.allow(ctx, key, Terms{Cost: cost, patient: true})
+		d := z.allow(ctx, key, Terms{Cost: cost, willRetry: true})
 		deadline, hasDeadline := ctx.Deadline()
 		switch {
 		case d.OK:

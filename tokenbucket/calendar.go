@@ -61,10 +61,11 @@ func (c *Calendar) Location() *time.Location { return c.location }
 // At returns the period that has t in it.
 func (c *Calendar) At(t time.Time) Period { return *c.at(t.UnixMicro()) }
 
-func (c *Calendar) at(micros int64) *Period {
+// at is At for microseconds since the Unix epoch. The period is shared, and must not be changed.
+func (c *Calendar) at(instant int64) *Period {
 	p := c.latest.Load()
-	if p == nil || micros < p.Start.UnixMicro() || micros >= p.End.UnixMicro() {
-		p = new(c.Period(c.number(micros / 1e6)))
+	if p == nil || instant < p.Start.UnixMicro() || instant >= p.End.UnixMicro() {
+		p = new(c.Period(c.number(instant / 1e6)))
 		c.latest.Store(p)
 	}
 	return p

@@ -25,10 +25,10 @@ func (m *Memory) SetMaxKeys(maxKeys int) {
 // Evicted returns how many buckets were dropped before they were full again.
 func (m *Memory) Evicted() uint64 { return m.evicted.Load() }
 
-// account adds added, which may be negative, to the count of buckets held. If that
+// addHeld changes the count of buckets held by added, which may be negative. If that
 // passes the bound, it evicts up to as many as were added. The caller must hold no
 // shard's lock, since eviction may take any.
-func (m *Memory) account(added int) {
+func (m *Memory) addHeld(added int) {
 	if added == 0 {
 		return
 	}

@@ -106,7 +106,7 @@ func (m *Memory) Apply(_ context.Context, ops []Op, results []Result) error {
 		results[i] = op.Result(verdict, bucket, now)
 	}
 	m.unlock(locked)
-	m.account(added)
+	m.addHeld(added)
 	return nil
 }
 

@@ -47,7 +47,7 @@ func (m *Memory) Remember(op *Op, report Report, unreported Unreported) (doubtUs
 		doubtUsed, added = m.rememberBucket(op, f, &report, unreported)
 	}
 	shard.mu.Unlock()
-	m.account(added)
+	m.addHeld(added)
 	return doubtUsed
 }
 
@@ -90,7 +90,7 @@ func (m *Memory) Repayment(op Op, unreported Unreported) Op {
 	op.Kind = Repay
 	if op.Limit.HasLedger() {
 		frame := op.Limit.frameAt(now + m.ledgerSkew(now))
-		op.dated = new(frame.partsOf(unreported, shard.buckets.ledgerOf(f, op.Limit)))
+		op.parts = new(frame.partsOf(unreported, shard.buckets.ledgerOf(f, op.Limit)))
 	} else {
 		op.Cost, op.Doubt, op.Floor = debt.tokens, debt.doubt, op.at(shard.buckets.find(f).state(), now).Used
 	}

@@ -57,8 +57,9 @@ type Op struct {
 
 	// Doubt is further tokens that a Repay adds, but only as far as Floor are used.
 	Doubt, Floor float64
-	// dated has the parts of a Repay that [Memory.Repayment] has made for a window or a quota.
-	dated *[]Part
+	// parts are those of a Repay that [Memory.Repayment] has made for a window or a quota.
+	// They are behind a pointer, so that ops can be compared.
+	parts *[]Part
 	// Age is how long ago a Repay's debt arose. A store that processes share
 	// withholds the op if the key has been Reset since.
 	Age time.Duration
@@ -76,8 +77,8 @@ type Part struct {
 // Parts returns those of an Add or a Repay, in the order in which they apply.
 func (op *Op) Parts() []Part {
 	switch {
-	case op.dated != nil:
-		return *op.dated
+	case op.parts != nil:
+		return *op.parts
 	case op.Kind == Add:
 		return []Part{{Stamp: op.Stamp, Cost: op.Cost}}
 	case op.Kind == Repay && (op.Cost != 0 || op.Doubt != 0):
@@ -95,8 +96,8 @@ func (op *Op) Work() int {
 		return 1
 	case op.Limit.algorithm == CalendarQuota:
 		return 2
-	case op.dated != nil:
-		return 8 + len(*op.dated)/4
+	case op.parts != nil:
+		return 8 + len(*op.parts)/4
 	default:
 		return 8
 	}
