@@ -6,8 +6,8 @@ import (
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
 
-// urgentShare of a burst is sent at once, without waiting for the next round. It
-// is about what each further instance adds to an eventual zone's overshoot.
+// urgentShare is the share of a burst at which a debt is sent at once, not at the next
+// round. It is about what each further instance adds to an eventual zone's overshoot.
 const urgentShare = 0.02
 
 // An account is all that this process owes Redis for one key. It exists until
@@ -18,7 +18,7 @@ type account struct {
 	// limit is that of the key's latest request.
 	limit tokenbucket.Limit
 
-	// debt is yet to be sent, and inFlight has been, with no report so far.
+	// debt has yet to be sent. inFlight has been sent, and has no report so far.
 	debt, inFlight tokenbucket.Debt
 	// since is when the oldest part of debt arose, and refilled when it was last
 	// brought up to date. Both are on the outbox's clock.
@@ -32,8 +32,8 @@ type account struct {
 	// debt stays here until their reports have said what Redis has taken.
 	abandoned int32
 
-	// delayed says that Redis is hearing of the debt late, so that it shrinks by
-	// the refill meanwhile. An eventual zone's must not, as a rule: Redis's bucket
+	// delayed says that the debt is reaching Redis late, so the refill meanwhile comes
+	// off it. An eventual zone's debt is not delayed while Redis is up: Redis's bucket
 	// refills too, and each instance would get the whole rate.
 	delayed bool
 	// ban says that Redis is to start the ban in the view, and unban that it is to lift one
@@ -41,8 +41,8 @@ type account struct {
 	ban, unban bool
 	// poll asks for Redis's state, though nothing is owed.
 	poll bool
-	// refundIsLate says that Redis counts tokens which it should have had back by now,
-	// and lateReleases is how many permits it does. Its refusals are then stale.
+	// refundIsLate says that Redis still counts tokens which it should have had back by now.
+	// lateReleases is the number of such permits. While there are any, its refusals are stale.
 	refundIsLate bool
 	lateReleases int32
 
@@ -65,7 +65,7 @@ func (a *account) owe(op *tokenbucket.Op, tokens float64, now time.Duration) {
 	a.debt.Add(op, tokens)
 }
 
-// touch gets the debt ready for a change at this instant.
+// touch brings the debt up to date before a change. If nothing is owed, its age starts now.
 func (a *account) touch(now time.Duration) {
 	if a.debt.IsZero() && !a.ban {
 		a.since, a.refilled = now, now
@@ -81,7 +81,7 @@ func (a *account) refill(now time.Duration) {
 	}
 }
 
-// reset drops what a reset has wiped out, which is never a quota's use.
+// reset drops what a Reset makes void: any ban, and the debt, unless it is a quota's.
 func (a *account) reset() {
 	a.ban, a.unban = false, false
 	if !isQuota(a.limit) {
@@ -105,7 +105,8 @@ func (a *account) owesBucket() bool {
 // isAwaited reports whether a report that concerns the account is still to come.
 func (a *account) isAwaited() bool { return a.shipments > 0 || a.abandoned > 0 }
 
-// isUrgent reports whether others are held up, or let through, for as long as Redis has not heard.
+// isUrgent reports whether the account must not wait for the next round, since other
+// instances would wrongly refuse or admit requests meanwhile.
 func (a *account) isUrgent() bool {
 	return len(a.permits) > 0 || a.ban || a.unban || a.refundIsLate || !a.delayed && a.debt.Share(a.limit) >= urgentShare
 }

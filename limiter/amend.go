@@ -6,6 +6,8 @@ import (
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
 
+// This file changes what a request is charged, after it has been decided.
+
 func (r *request) count(counts func(*Zone) bool) {
 	r.countLater(counts)
 	r.deliver()
@@ -102,8 +104,8 @@ func (r *request) chargeUpTo(i int, cost float64) {
 	r.shipLater(a)
 }
 
-// correction returns the Add that charges claim i more tokens, or gives some or all
-// of negative ones back.
+// correction returns the Add that charges claim i more tokens. Negative tokens are a refund.
+// An Add has only one date, so it may be for only a part of that.
 //
 // A quota dates it when the request was admitted. A window dates a further charge
 // now, or a long request would cost nothing, and gives the newest back first.

@@ -130,7 +130,8 @@ func (r *request) askExact() {
 	started := time.Now()
 	r.store.Send(s.ops, ex)
 	<-ex.done
-	// An answer that was in time for the store, and late here, shows that this process lost the time.
+	// If the store had its answer in time and the wait was longer, this process lost the time.
+	// That does not count against the timeout.
 	waited := time.Since(started)
 	if waited <= r.store.Timeout() || ex.incomplete.Load() {
 		r.waited += waited
@@ -197,8 +198,8 @@ func (r *request) fallBack() {
 	}
 }
 
-// admitAndCount is FallbackAllow in a quota, whose use someone bills by. It needs the
-// key's shard of the outbox.
+// admitAndCount admits claim i and charges it, whatever is left. FallbackAllow does so in a
+// quota, whose use someone bills by. It needs the key's shard of the outbox.
 func (r *request) admitAndCount(i int) {
 	c := &r.claims[i]
 	add := r.ops[i]

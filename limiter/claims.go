@@ -48,7 +48,8 @@ type claim struct {
 	source Source
 	// charged is the tokens that the bucket has taken so far.
 	charged float64
-	// stamp dates them in a window or a quota, but for those in topUps, which a window took later.
+	// stamp is their date in a window or a quota. Those that a window took later have
+	// their own dates, in topUps.
 	stamp  int64
 	topUps tokenbucket.Entries
 	// unmetered says that a quota counts the request, but does not limit it.
@@ -65,7 +66,7 @@ type claimState uint8
 const (
 	undecided claimState = iota
 	granted              // and it holds what it asked for
-	uncounted            // admitted by FallbackAllow, which keeps no count but in a quota
+	uncounted            // admitted by FallbackAllow, which counts only in a quota
 	withheld             // it would be granted, but another claim is not
 	refused              // for the reason in its result
 	denied               // by FallbackDeny
@@ -156,6 +157,7 @@ func (r *request) isRefused() bool {
 	return false
 }
 
+// blocks reports whether claim i keeps the request from being served.
 func (r *request) blocks(i int) bool {
 	state := r.claims[i].state
 	return !r.ops[i].DryRun && (state == refused || state == denied || state == canceled)
@@ -178,8 +180,8 @@ func (r *request) commit() {
 	}
 }
 
-// isCharged reports whether claim i of an admitted request pays. In a quota that is a dry run,
-// it does even past the limit, since the request is served.
+// isCharged reports whether claim i of an admitted request pays. A quota in a dry run charges
+// even past its limit, since the request is served.
 func (r *request) isCharged(i int) bool {
 	state := r.claims[i].state
 	return state == granted || state == refused && r.ops[i].DryRun && isQuota(r.ops[i].Limit)

@@ -12,8 +12,8 @@ const (
 	// delayedAfter is the age from which any debt counts as delayed.
 	delayedAfter = time.Second
 
-	// storelessRounds is how long the outbox is kept with no store. A config with no
-	// Redis may yet be refused, and the one before it come back.
+	// storelessRounds is for how many rounds the outbox is kept with no store. A config
+	// with no Redis may yet be refused, and the one before it come back.
 	storelessRounds = 10
 
 	// maxDraining bounds the work that the drain has in flight. It is a fraction
@@ -29,7 +29,8 @@ const (
 func (o *outbox) drain() {
 	rounds := time.NewTicker(roundEvery)
 	defer rounds.Stop()
-	for next, storeless := 0, 0; ; {
+	next, storeless := 0, 0
+	for {
 		select {
 		case <-o.stopped:
 			return
@@ -165,7 +166,7 @@ func (o *outbox) takeChunk(store tokenbucket.Remote, shard *outboxShard, from *l
 	return shipments
 }
 
-// drained counts so much of the drain's work off, and wakes it when half its room comes free.
+// drained takes work off what the drain has in flight, and wakes it when that falls to half its bound.
 func (o *outbox) drained(work int64) {
 	left := o.draining.Add(-work)
 	if left <= maxDraining/2 && left+work > maxDraining/2 {
@@ -173,6 +174,7 @@ func (o *outbox) drained(work int64) {
 	}
 }
 
+// park puts a in the line that waits for its server to come back. It needs the shard.
 func (shard *outboxShard) park(a *account, server string) {
 	if shard.parked == nil {
 		shard.parked = map[string]*line{}

@@ -91,7 +91,8 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 	}
 }
 
-// errStale counts as an overload: the link could not bring the outbox in time.
+// errStale is the cause given for a stale refusal. It counts as an overload, since the link
+// could not bring the outbox in time.
 var errStale = fmt.Errorf("a refusal came from before Redis had the key's outbox: %w", redisstore.ErrBusy)
 
 // discardStaleAnswers treats each stale refusal as not sent, and with it each op that
@@ -107,6 +108,7 @@ func (ex *exchange) discardStaleAnswers() {
 	}
 }
 
+// stopWaiting counts one question off, and signals done after the last.
 func (ex *exchange) stopWaiting() {
 	if ex.waiting.Add(-1) == 0 {
 		ex.done <- struct{}{}

@@ -132,7 +132,8 @@ func (z *Zone) applyWithoutFallback(ops []tokenbucket.Op) ([]tokenbucket.Result,
 	store.Send(ops, ex)
 	<-ex.done
 
-	defer o.unlock(o.lock(ops))
+	locked := o.lock(ops)
+	defer o.unlock(locked)
 	for i, q := range ex.questions {
 		switch q.fate {
 		case tokenbucket.Answered:

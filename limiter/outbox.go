@@ -60,8 +60,8 @@ func newOutbox(buckets *tokenbucket.Memory, store func() tokenbucket.Remote) *ou
 
 func (o *outbox) now() time.Duration { return time.Since(o.started) }
 
-// lag returns how long before the fallback Redis may have decided the same request: one
-// timeout for the wait, and one for the error in this process's idea of Redis's clock.
+// lag returns how much earlier than the fallback Redis may have dated the same request. That is
+// one timeout for the wait, and one for the error in this process's idea of Redis's clock.
 func (o *outbox) lag() time.Duration {
 	if store := o.store(); store != nil {
 		return 2 * store.Timeout()
@@ -133,7 +133,8 @@ func (o *outbox) review(a *account) {
 		a.leaveLine() // the report brings it here again
 	case len(a.permits) == 0 && !a.owesBucket():
 		o.close(a)
-	case a.line != nil && a.line != &shard.resting && a.line != &shard.due: // urgent or parked
+	case a.line != nil && a.line != &shard.resting && a.line != &shard.due:
+		// It is urgent already, or parked, and stays so.
 	case a.isUrgent():
 		shard.urgent.push(a)
 		o.wake()
@@ -182,9 +183,11 @@ func (o *outbox) evictFrom(shard *outboxShard) {
 	o.close(victim)
 }
 
-// worthOf ranks an account by what would be lost with it: nothing, if it has
-// refilled; a share of a burst; a ban, or use of a quota, which someone bills by. Permits
-// and awaited accounts are never dropped, and are bounded by the requests in progress.
+// worthOf ranks an account by what would be lost with it. As a rule, that is its debt as a
+// share of the burst. A ban, or use of a quota, which someone bills by, ranks above any share.
+//
+// An account with permits, or one that awaits a report, is worth infinity and is never
+// dropped. The requests in progress bound the number of those.
 func (o *outbox) worthOf(a *account) float64 {
 	if len(a.permits) > 0 || a.isAwaited() {
 		return math.Inf(1)

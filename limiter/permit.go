@@ -43,9 +43,8 @@ func (a *account) addPermit(l *lease) {
 	a.permits[l] = struct{}{}
 }
 
-// settlePermit handles the report on an op that told Redis of l. It says so again
-// if need be, which is harmless: after a failure, or a Hold that may have run
-// after its Release.
+// settlePermit handles the report on an op that told Redis of l. The state is sent again if
+// the op failed, or was a Hold that may have run after its Release. A repeat is harmless.
 func (a *account) settlePermit(l *lease, sent tokenbucket.Kind, answered bool) {
 	if answered && (sent == tokenbucket.Release || !l.released) {
 		a.setLate(l, false)

@@ -18,7 +18,8 @@ import "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 //
 // A window or a quota has no refill. Its debts keep the date of their use instead.
 
-// takeAnswer handles an answer that its request will use.
+// takeAnswer brings the key's view up to date with an answer that its request will use.
+// It may change q's result, or mark it as stale.
 func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
 	op, verdict := &q.op, report.Result.Verdict
 	a := o.find(q.zone, op.Key.ID)
@@ -26,10 +27,10 @@ func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
 		q.stale = verdict.Refused() && a != nil && a.lateReleases > 0
 		return
 	}
-	// These may be under another limit than the key's own, which would distort the view.
 	if op.Kind == tokenbucket.Ban {
 		doHere(o.buckets, *op)
 	}
+	// These may be under another limit than the key's own, so their reports would distort the view.
 	if op.Kind == tokenbucket.Ban || op.Kind == tokenbucket.Peek || verdict == tokenbucket.TooCostly && !isQuota(op.Limit) {
 		return
 	}
@@ -156,7 +157,7 @@ func (o *outbox) refundFallback(q *question) {
 }
 
 // remember makes the view of a's key a report plus what Redis had yet to hear.
-// It returns by how much tokens in doubt keep the view above their sum.
+// It returns how many tokens in doubt were needed to keep the view as used as it was.
 func (o *outbox) remember(a *account, op *tokenbucket.Op, report tokenbucket.Report) (doubtUsed float64) {
 	if a.unban {
 		report.Result.BanLeft = 0

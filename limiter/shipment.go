@@ -73,7 +73,7 @@ func (o *outbox) ship(a *account) *shipment {
 func (s *shipment) takeBucket(view tokenbucket.Result) {
 	a := s.account
 	if a.unban {
-		s.ops = append(s.ops, a.op(tokenbucket.Ban)) // for no time
+		s.ops = append(s.ops, a.op(tokenbucket.Ban)) // a ban for no time lifts one
 	}
 	op := a.op(tokenbucket.Peek)
 	if !a.debt.IsZero() || a.ban {
@@ -109,8 +109,9 @@ func (s *shipment) Overdue(int, error) {
 	s.arrive()
 }
 
-// markLate notes that the client may be back before Redis has had s. A store can
-// send an op again, behind later ones, so a refusal meanwhile is stale.
+// markLate marks the refund and the releases in s as late, if none of s is reported yet.
+// It is for a request that has stopped waiting for s. The client's next op may reach Redis
+// first, since a store can send an op again behind later ones, and its refusal would be stale.
 func (s *shipment) markLate() {
 	a := s.account
 	shard := s.outbox.shardOf(a.id)
@@ -183,6 +184,7 @@ func (s *shipment) settleDebt(op *tokenbucket.Op, report tokenbucket.Report) {
 	a.since = min(a.since, s.since)
 }
 
+// arrive calls s.arrived, the first time only.
 func (s *shipment) arrive() {
 	if s.arrived != nil {
 		s.arrived()

@@ -7,15 +7,17 @@ import (
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
 
-// These end the names under which a zone's looks are noted. No zone's name has them.
+// Usage keeps two more buckets for a key, under the zone's name with these suffixes.
+// No zone's name has them.
 const (
 	looksSuffix = "~looks" // a bucket of the looks that may go to Redis
 	seenSuffix  = "~seen"  // a ban, which lasts while Redis's answer is recent
 )
 
-// looksLimit is how often Usage asks Redis about one key. seenFor spans two of those times.
+// looksLimit is how often Usage asks Redis about one key.
 var looksLimit, _ = tokenbucket.NewLimit(1, time.Second, 10)
 
+// seenFor is how long an answer counts as recent. It spans two looks of a flood.
 const seenFor = 2 * time.Second
 
 // A Usage is a key's state, for its own client to read.

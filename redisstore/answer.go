@@ -110,7 +110,7 @@ func readNumber(reply string) (n float64, ok bool) {
 	return n, n >= 0 && n < 1<<53
 }
 
-// result returns the result of the op that had this turn among its repeats.
+// result returns the result of one of several identical ops. turn is its place among them, from 0.
 func (a *answer) result(op *tokenbucket.Op, turn int, now int64) tokenbucket.Result {
 	switch {
 	case op.Kind.OnPermits():

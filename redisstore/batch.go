@@ -25,8 +25,7 @@ type batch struct {
 
 	// encoded is the store's own time when the commands were made.
 	encoded time.Time
-	// Redis cannot have had the batch before sent, and could have by written,
-	// which is zero until the write returns.
+	// sent is just before the write, and written just after it. written is zero until then.
 	sent, written time.Time
 }
 
@@ -43,7 +42,7 @@ type encoder struct {
 	runOfID  map[tokenbucket.ID]int
 	keyIndex map[redisKey]int
 	keys     []redisKey
-	terms    []*tokenbucket.Op // an op with each
+	terms    []*tokenbucket.Op // one op for each of the plan's terms
 
 	ops, plan, word, commands []byte
 }
@@ -66,7 +65,7 @@ func (e *encoder) encode(b *batch, by grouping) []byte {
 	return e.commands
 }
 
-// runsAroundCommands makes one run of the calls, but that each command has its own.
+// runsAroundCommands gives each command a run of its own, and the calls between them one together.
 func runsAroundCommands(calls []*call) (runs []run) {
 	for len(calls) > 0 {
 		n := slices.IndexFunc(calls, func(c *call) bool { return c.command != nil })
@@ -98,7 +97,7 @@ func (e *encoder) runsByID(calls []*call) []run {
 }
 
 func (e *encoder) appendRun(calls []*call, now time.Time, deadline int64) {
-	// A second try has none, since the first may have expired only by another server's clock.
+	// A retry has no deadline, since the first try may have expired only by another server's clock.
 	if slices.ContainsFunc(calls, func(c *call) bool { return c.retries > 0 }) {
 		deadline = noDeadline
 	}

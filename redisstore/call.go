@@ -29,7 +29,7 @@ type call struct {
 	asking     bool // after an ASKING
 	withSource bool // by EVAL, since the server lacks the script
 	retries    int
-	// repeats counts the calls after this one that its op in the plan stands for too.
+	// repeats counts the identical calls that follow this one. One op in the plan stands for them all.
 	repeats int
 
 	// waited is how much of the timeout went by before the call was last written.

@@ -74,7 +74,7 @@ func readQuota(value string, present int64) (l tokenbucket.Ledger, ok bool) {
 	return l, ok
 }
 
-// readPeriods reads the tokens of the period newer and of the one before, which must be at least least.
+// readPeriods reads the tokens of the period newer and of the one before. It refuses any below least.
 func readPeriods(value string, newer int64, least float64) (es tokenbucket.Entries, ok bool) {
 	for _, e := range []tokenbucket.Entry{{Stamp: newer - 1, Tokens: readFloat(value[8:])}, {Stamp: newer, Tokens: readFloat(value)}} {
 		if !(e.Tokens >= least && e.Tokens <= tokenbucket.MaxCount) {

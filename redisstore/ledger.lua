@@ -89,7 +89,7 @@ end
 
 -- A window is stored as doubles. The first is its grain. If that is 0, a list follows.
 -- Otherwise a stamp follows, and the tokens of that stamp and of each grain after it.
--- It returns nil for anything that this script would not have written.
+-- readWindow returns the list, or nil for anything that this script would not have written.
 local function readWindow(value)
   local size = #value / 8
   if size < 3 or size > MAX_NUMBERS or size % 1 ~= 0 then
@@ -110,6 +110,7 @@ local function readWindow(value)
   return list
 end
 
+-- Returns a window's stored value: by slices if there is a grain, or else as a list.
 local function packWindow(list, grain)
   if #list == 0 then
     return ''
@@ -127,8 +128,8 @@ local function packWindow(list, grain)
   return pack(doubles(size), unpack(numbers))
 end
 
--- It takes the stored number for the nearest one to the present period's.
--- It returns nil for anything that this script would not have written.
+-- Returns a quota's two lists, or nil for anything that this script would not have written.
+-- Only the low byte of a period's number is stored, so it takes the nearest such period to the present.
 local function readQuota(value, present)
   if #value ~= 17 and #value ~= 33 then
     return nil
@@ -150,7 +151,7 @@ local function readQuota(value, present)
   return used, extra
 end
 
--- It also returns the number of the newer period that it stores.
+-- Returns a quota's stored value, and the number of the newer period in it.
 local function packQuota(used, extra, present)
   local n = present
   if sum(used, n + 1, n + 1) ~= 0 or sum(extra, n + 1, n + 1) ~= 0 then
@@ -257,6 +258,7 @@ local function amend(target, from, to)
   target.emptiesBucket = isWindow and refunded and target.bucketUsed > 0 and sum(used, first, last) == 0
 end
 
+-- Writes the ledger if it has changed, or if it was mended and the op is refused for now.
 local function save(target)
   if changed and isWindow then
     used = between(used, first, last, grain > 1 and slice)

@@ -48,9 +48,9 @@ type link struct {
 // only wait there, and make a sound server look slow.
 func (l *link) isFull() bool { return l.work >= 2*maxBatch+int(l.fastest/opTime) }
 
-// isWorthSending reports whether so many waiting ops should leave, however Redis is
-// doing: they fill a batch, or they make a fair one that keeps Redis busy while this
-// process hands out the answers to the only other.
+// isWorthSending reports whether so many waiting ops should leave with no hold. They should if
+// they fill a batch. So should a fairBatch while at most one batch is in flight: it keeps
+// Redis busy while this process hands out the answers to that one.
 func (l *link) isWorthSending(waiting int) bool {
 	return waiting >= maxBatch || waiting >= fairBatch && len(l.batches) < 2
 }

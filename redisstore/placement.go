@@ -22,7 +22,7 @@ var placementFile string
 // placementSource is sent many times over, so it leaves out the file's header.
 var placementSource = regexp.MustCompile(`(?m)^--.*\n`).ReplaceAllString(placementFile, "")
 
-// placementKeys is enough keys that two servers get some each, but once in 32,768 times.
+// placementKeys is how many keys a trial has. With two servers, all are on one only once in 32,768 times.
 const placementKeys = 16
 
 var errTagsIgnored = errors.New("this endpoint spreads keys over several servers, and ignores their hash tags")

@@ -139,8 +139,9 @@ func (e *encoder) appendTerms(b []byte, op *tokenbucket.Op) []byte {
 
 func hasLedger(op *tokenbucket.Op) bool { return op.Limit.HasLedger() && !op.Kind.OnPermits() }
 
-// markSpan returns the age of a Repay's debt, or how long a Reset's mark lives: until
-// all that it voids has run out by itself. Of a quota, it voids only a ban.
+// markSpan returns the age of a Repay's debt, or how long a Reset's mark lives. The mark voids
+// older debts, so it lives until any of those has run out by itself. Of a quota's debt, it
+// voids only the ban.
 func markSpan(op *tokenbucket.Op) time.Duration {
 	switch {
 	case op.Kind == tokenbucket.Repay:

@@ -23,7 +23,8 @@ type command struct {
 //
 // The script takes the same way as any op, within the same timeout, so it must be quick.
 // Before args, it gets this machine's time and a deadline, in microseconds.
-// It returns a list of strings that starts with its own time, or past the deadline, has only that.
+// It must return a list of strings that starts with its own time. Past the deadline, it must
+// do nothing, and return only that time.
 //
 // An error wraps [tokenbucket.ErrFateUnknown] if the script may have run.
 func (s *Store) RunShared(source string, names []string, args ...string) ([]string, error) {
@@ -46,7 +47,7 @@ func (s *Store) RunShared(source string, names []string, args ...string) ([]stri
 // ErrRefused says that Redis turned a script on shared keys down, for a reason that says nothing of its health.
 var ErrRefused = errors.New("the script was refused")
 
-// An outcome is the receiver of a command. It has room for both calls.
+// An outcome is the receiver of a command. It needs room for an Overdue and a Receive.
 type outcome chan tokenbucket.Report
 
 func (o outcome) Receive(_ int, report tokenbucket.Report) { o <- report }

@@ -141,7 +141,8 @@ func (s *Store) Send(ops []tokenbucket.Op, receiver tokenbucket.Receiver) {
 	}
 }
 
-// resend queues a call again, in parts that the grouping allows. It always can.
+// resend queues a call again, in parts that the grouping allows. It always returns true,
+// as a remedy that has worked does.
 func (s *Store) resend(c *call, by grouping) bool {
 	for _, part := range c.split(by) {
 		s.route(part, (*node).enqueue)
@@ -183,7 +184,8 @@ func (s *Store) Now() time.Time {
 	return time.UnixMicro(s.clockAtStart.Load() + s.now().Sub(s.made).Microseconds())
 }
 
-// learnClock sets Now by a batch that Redis has answered, unless it is not known when b ran.
+// learnClock sets Now by a batch that Redis has answered. It ignores one that took longer
+// than the timeout, since nobody knows when that ran.
 func (s *Store) learnClock(b *batch) {
 	if b.clock != 0 && s.now().Sub(b.encoded) <= s.timeout {
 		s.clockAtStart.Store(b.clock - b.encoded.Sub(s.made).Microseconds())

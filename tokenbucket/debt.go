@@ -41,7 +41,7 @@ func (d Debt) Share(limit Limit) float64 {
 	return (d.tokens + d.dated.get().tokens.sum() + d.Doubt()) / max(1, float64(limit.burst))
 }
 
-// Add adds tokens, for a bucket up to what it can owe. Negative tokens are a refund.
+// Add adds tokens to the debt. Negative tokens are a refund. A bucket's debt is capped, as its use is.
 func (d *Debt) Add(op *Op, tokens float64) {
 	if op.Limit.HasLedger() {
 		d.dated = d.dated.with(op, tokens, 0)
@@ -69,9 +69,11 @@ func (d *Debt) AddDoubt(op *Op, tokens float64) {
 	d.doubt = max(0, min(d.doubt+tokens, op.ceiling()))
 }
 
-// KeepDoubt makes up for tokens that the store took just ahead of a repayment in flight.
-// They bring its count nearer to the floor, so that much of the repayment's doubt goes
-// unused. Dated doubt is kept whole, with its own dates.
+// KeepDoubt puts some of the doubt of a repayment in flight back into d, after the store has
+// taken tokens just ahead of that repayment. Those tokens brought the store's count nearer
+// to the floor, so the repayment will leave as much of its doubt unused.
+//
+// A window or a quota gets all of the doubt back, with its own dates.
 func (d *Debt) KeepDoubt(op *Op, tokens float64, inFlight Debt) {
 	switch {
 	case !op.Limit.HasLedger():

@@ -2,7 +2,8 @@ package tokenbucket
 
 import "slices"
 
-// maxExactDebts is how many entries a window's debt has before further ones go by slices.
+// maxExactDebts bounds the entries with exact dates in a window's debt. Further ones are
+// dated at the end of their slice.
 const maxExactDebts = 2 * exactUpTo
 
 // A datedDebt is the debt of a window or a quota. It never changes, so that a Debt
@@ -16,6 +17,7 @@ func newDatedDebt(stamp int64, tokens, doubt float64) *datedDebt {
 	return datedDebt{Entries{}.plus(stamp, tokens), Entries{}.plus(stamp, doubt)}.orNil()
 }
 
+// orNil returns a pointer to d, or nil if d is empty. get is its inverse.
 func (d datedDebt) orNil() *datedDebt {
 	if len(d.tokens) == 0 && len(d.doubt) == 0 {
 		return nil
@@ -69,7 +71,7 @@ func (d *datedDebt) since(oldest int64) *datedDebt {
 	return datedDebt{d.tokens[tokens:], d.doubt[doubt:]}.orNil()
 }
 
-// oldestKept returns the oldest stamp that a store may still keep, once use gets this stamp.
+// oldestKept returns the oldest stamp that a store may still keep, when this is the present one.
 func (l Limit) oldestKept(stamp int64) int64 {
 	switch l.algorithm {
 	case CalendarQuota:

@@ -70,9 +70,9 @@ func (f *frame) usedWith(es Entries, stamp int64) float64 {
 // mend returns a window's entries as they should be read, and whether that differs
 // from es, which it leaves alone.
 //
-// Entries from the future, after a clock has stepped back, move to the present. A
-// window with no use of its own starts from what the key's bucket has used now, as
-// of usedAt: the zone was a bucket until lately.
+// Entries from the future, after a clock has stepped back, move to the present. A window
+// with no use of its own starts from bucketUsed, which it dates at usedAt. That is what the
+// key still has in use from when the zone was a bucket.
 func (f *frame) mend(es Entries, bucketUsed float64, usedAt int64) (Entries, bool) {
 	if f.period != nil {
 		return es, false

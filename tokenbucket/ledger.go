@@ -41,8 +41,8 @@ func (es Entries) between(first, last int64) Entries {
 	return es[from:max(from, to)]
 }
 
-// sum adds the tokens up, newest first. So the sum of the entries that are left
-// when the oldest have expired is, to the bit, a step on the way.
+// sum adds the tokens up, newest first. In that order, each partial sum is exactly the sum
+// that is left once the older entries have expired, so a promised wait holds to the bit.
 func (es Entries) sum() (tokens float64) {
 	for _, e := range slices.Backward(es) {
 		tokens += e.Tokens

@@ -47,7 +47,7 @@ func (op *Op) StepLedger(b Bucket, l Ledger, now int64, admitted bool) LedgerSte
 			l.Used, _ = f.amend(l.Used, parts)
 			write(l)
 		}
-		// Such a refund has given back what the window started from, or it would start from that again.
+		// A refund that empties a window empties the bucket too, or the window would start from it again.
 		refunded := slices.ContainsFunc(parts, func(p Part) bool { return p.Cost < 0 })
 		if f.period == nil && refunded && current.Used > 0 && len(step.Ledger.Used) == 0 {
 			b = Bucket{At: current.At, BanFor: current.BanFor}

@@ -8,9 +8,8 @@ import (
 // A heldLedger is a ledger in a table, with what its stamps mean.
 type heldLedger struct {
 	Ledger
-	// unit is that of a quota's periods, and window says that it is no quota.
-	unit   Unit
-	window bool
+	unit   Unit // of a quota's periods
+	window bool // says that it is a window's, and unit means nothing
 }
 
 func (l Limit) emptyLedger() heldLedger {
@@ -122,9 +121,10 @@ func (m *Memory) rememberLedger(op *Op, f fingerprint, report *Report, unreporte
 
 // partsOf returns the parts that repay a dated debt, given the ledger as this process sees it.
 //
-// Tokens in doubt come last, and the newest of them first: if only some are needed, none is
-// held too short. A window's floor leaves out those that are about to expire. If the store has
-// them, it has dated them earlier, and may have dropped them: they would be repaid twice.
+// Tokens in doubt come last, newest first. So if only some are needed, none expires too early.
+//
+// A window's floor leaves out the doubt that is about to expire. If the store did count those
+// tokens, it dated them earlier and may have dropped them by now, so they would be repaid twice.
 func (f *frame) partsOf(unreported Unreported, local Ledger) (parts []Part) {
 	debt, expiring := unreported.Debt.dated.get(), 0.0
 	if f.period == nil {

@@ -102,7 +102,8 @@ func TestBucketsGoWhenFullAndNoSooner(t *testing.T) {
 			sleep time.Duration
 			held  int
 		}{{0, 3501}, {59 * time.Second, 501}, {7 * time.Second, 1}, {time.Minute, 0}} {
-			if time.Sleep(step.sleep); m.Len() != step.held {
+			time.Sleep(step.sleep)
+			if m.Len() != step.held {
 				t.Fatalf("%d held, want %d", m.Len(), step.held)
 			}
 		}
@@ -130,7 +131,8 @@ func TestALoweredBoundIsReached(t *testing.T) {
 	onFakeTime(t, 1000, func(t *testing.T, m *tb.Memory) {
 		spray(t, m, storetest.Take("a", "1/h"), 1000)
 		m.SetMaxKeys(10)
-		if time.Sleep(time.Second); m.Len() != 10 {
+		time.Sleep(time.Second)
+		if m.Len() != 10 {
 			t.Fatalf("%d held", m.Len())
 		}
 	})
@@ -177,7 +179,8 @@ func TestAReportDatesFromWhenItWasAsked(t *testing.T) {
 	onFakeTime(t, 10, func(t *testing.T, m *tb.Memory) {
 		op := storetest.Take("a", "10/s burst 1")
 		m.Remember(&op, tb.Report{Result: tb.Result{Used: 1}, Age: 20 * time.Millisecond}, tb.Unreported{})
-		if time.Sleep(80 * time.Millisecond); m.Recall([]tb.Op{op}, make([]tb.Result, 1)) {
+		time.Sleep(80 * time.Millisecond)
+		if m.Recall([]tb.Op{op}, make([]tb.Result, 1)) {
 			t.Error("refused a client that keeps to the rate")
 		}
 	})
@@ -197,7 +200,8 @@ func BenchmarkMemoryHeap(b *testing.B) {
 		m := tb.NewMemoryAt(keys, clock.Now)
 		spray(b, m, storetest.Take("a", "1000000/h"), keys)
 		b.ReportMetric((heap()-before)/keys, "B/bucket")
-		for clock.Pass(time.Hour); m.Len() > 0; {
+		clock.Pass(time.Hour)
+		for m.Len() > 0 {
 			time.Sleep(100 * time.Millisecond)
 		}
 		b.ReportMetric((heap()-before)/keys, "B/expired")

@@ -25,9 +25,9 @@ const (
 // Unreported is what a remote store had yet to hear about a key when it answered.
 type Unreported struct {
 	Debt Debt
-	// Ban says that the key's ban in this store is among it.
+	// Ban says that the remote store had not heard of the key's ban in this one.
 	Ban bool
-	// Lag is how long before this store the remote one may have decided the same request.
+	// Lag is how much earlier than this store the remote one may have dated the same request.
 	Lag time.Duration
 }
 

@@ -20,7 +20,7 @@ const (
 	Add                  // use Cost more tokens, there or not; a negative Cost gives back
 	Grant                // let a quota admit Cost more in this period, or if that is negative, less
 	Repay                // an Add for a [Debt], which also makes a ban last at least Ban
-	Reset                // lift the ban, and but for a quota, forget what is used
+	Reset                // lift the ban, and forget what is used, except in a quota
 
 	Acquire // give Holder a permit if fewer than Permits are held
 	Hold    // give Holder a permit, free or not, or renew its lease
@@ -74,7 +74,7 @@ type Part struct {
 	Cost, Doubt, Floor float64
 }
 
-// Parts returns those of an Add or a Repay, in the order in which they apply.
+// Parts returns the parts of an Add or a Repay, in the order in which they apply.
 func (op *Op) Parts() []Part {
 	switch {
 	case op.parts != nil:
@@ -88,8 +88,8 @@ func (op *Op) Parts() []Part {
 	}
 }
 
-// Work returns about how many takes from a bucket op costs a store as much as. A
-// window can have many entries to read and write.
+// Work returns roughly what op costs a store, where a take from a bucket is 1. A
+// window costs most, since it can have many entries to read and write.
 func (op *Op) Work() int {
 	switch {
 	case op.Kind.OnPermits() || op.Limit.algorithm == TokenBucket:
