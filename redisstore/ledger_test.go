@@ -163,3 +163,31 @@ func TestTheScriptTurnsThePeriodByItsOwnClock(t *testing.T) {
 		}
 	}
 }
+
+func TestAWindowThatTheScriptWouldNotHaveWrittenIsEmpty(t *testing.T) {
+	t.Parallel()
+	server, clock := testbed.StartRedis(t, refuseTime), storetest.NewClock()
+	s, peek := openOnClock(t, server, clock), storetest.Window("a", 10, time.Hour)
+	peek.Kind = tb.Peek
+	now := float64(clock.Now().UnixMicro())
+	for _, second := range []struct{ stamp, tokens, used float64 }{
+		{now, 1, 3}, // a sound one
+		{now - 9, 1, 0}, {now - 0.5, 1, 0}, {1 << 53, 1, 0}, {now, -1, 0}, {now, tb.MaxCount + 1, 0},
+	} {
+		server.Client.Set(t.Context(), redisKey(peek)+":w1", doubles(0, now-9, 2, second.stamp, second.tokens), 0)
+		if got := s.do(peek).Used; got != second.used {
+			t.Errorf("with a second entry of %+v: %v used", second, got)
+		}
+	}
+}
+
+func TestAResetVoidsTheBanInAnOlderDebtOfAQuota(t *testing.T) {
+	t.Parallel()
+	server, clock := testbed.StartRedis(t, refuseTime), storetest.NewClock()
+	s, op := openOnClock(t, server, clock), storetest.Quota("a", "10/month")
+	s.do(tb.Op{Kind: tb.Reset, Key: op.Key, Limit: op.Limit})
+	op.Kind, op.Ban, op.Age = tb.Repay, time.Hour, time.Second
+	if got := s.do(op); got.Used != 1 || got.BanLeft != 0 {
+		t.Errorf("got %+v", got)
+	}
+}

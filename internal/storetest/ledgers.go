@@ -125,6 +125,28 @@ var windows = map[string]func(*scene){
 		s.Pass(time.Minute)
 		s.expectGranted(op, 3, 2)
 	},
+	"a bucket's use leaves a window when an event of that instant would": func(s *scene) {
+		s.apply(costing(15, Take("a", "100/h")))
+		op := Window("a", 10, time.Minute)
+		s.Pass(time.Minute - micro)
+		s.expectUsed(op, 6)
+		s.Pass(micro)
+		s.expectUsed(op, 0)
+	},
+	"a clock that steps back far does not stretch a window's ban": func(s *scene) {
+		op := Window("a", 2, time.Minute)
+		s.apply(banning(time.Minute, as(tb.Ban, op)))
+		s.Pass(-500 * ms)
+		s.expect(as(tb.Peek, op), tb.Result{Verdict: tb.Granted, BanLeft: time.Minute + 500*ms})
+		s.Pass(-time.Hour)
+		s.expect(as(tb.Peek, op), tb.Result{Verdict: tb.Granted, BanLeft: time.Minute})
+	},
+	"a repayment to a window shortens no ban, which refuses a CheckBan": func(s *scene) {
+		op := costing(0, Window("a", 2, time.Minute))
+		s.apply(banning(time.Hour, as(tb.Repay, op)))
+		s.apply(banning(time.Second, as(tb.Repay, op)))
+		s.expect(as(tb.CheckBan, op), tb.Result{Verdict: tb.Banned, BanLeft: time.Hour, Wait: time.Hour})
+	},
 	"a window bans, and reset empties it": func(s *scene) {
 		op := banning(time.Hour, Window("a", 1, time.Minute))
 		s.apply(op)
@@ -238,6 +260,21 @@ var quotas = map[string]func(*scene){
 		s.Pass(day)
 		s.expectGranted(op, 15, 10)
 		s.expect(stamped(january, as(tb.Peek, op)), tb.Result{Verdict: tb.Granted, Used: 14, Extra: 4})
+	},
+	"a quota that has had more than its count taken back has nothing until it renews": func(s *scene) {
+		s.Set("2027-01-31T00:00:00Z")
+		op := Quota("a", "10/month")
+		got := s.apply(costing(-15, as(tb.Grant, op)))[0]
+		if got.Remaining != 0 || got.UntilMore != day || op.Limit.During(got).Count() != 0 {
+			s.t.Fatalf("got %+v, under %v", got, op.Limit.During(got))
+		}
+		s.expect(op, tb.Result{Verdict: tb.TooEarly, Extra: -15, Wait: day})
+	},
+	"use that is dated in the future counts now": func(s *scene) {
+		for _, op := range []tb.Op{Quota("a", "10/month"), Window("b", 10, time.Minute)} {
+			present := s.apply(op)[0].Stamp
+			s.expect(stamped(present+1, as(tb.Add, op)), tb.Result{Verdict: tb.Granted, Used: 2})
+		}
 	},
 	"reset lifts a quota's ban, and leaves its count": func(s *scene) {
 		s.Set("2027-01-31T00:00:00Z")
