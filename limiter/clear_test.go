@@ -83,7 +83,7 @@ func TestClearEmptiesAWindowButNotAQuota(t *testing.T) {
 				z := newZone(t, l, Policy{Name: fmt.Sprintf("login-%d-%d", w, want), Limit: limit, CountLater: true})
 				for range 3 {
 					admitted(t, z, 1)
-					time.Sleep(10 * time.Minute)
+					time.Sleep(10 * time.Second)
 				}
 				n.set(w)
 				success, _ := begin(t.Context(), z)

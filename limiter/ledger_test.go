@@ -56,19 +56,19 @@ func TestOutagesHandOutAWindowOrAQuotaOnce(t *testing.T) {
 
 func TestWhatAWindowAdmittedInAnOutageKeepsItsDate(t *testing.T) {
 	simulate(t, func(t *testing.T, s *server, n *network, l *Limiter) {
-		policy := Policy{Name: "a", Limit: window(3, time.Hour)}
+		policy := Policy{Name: "a", Limit: window(3, time.Minute)}
 		z, elsewhere := newZone(t, l, policy), newZone(t, open(t, newNetwork(s, 1)), policy)
 		n.set(down)
 		for range 4 { // the first has expired by the end
 			admitted(t, z, 1)
-			time.Sleep(19 * time.Minute)
+			time.Sleep(19 * time.Second)
 		}
 		n.set(fair)
 		time.Sleep(time.Second)
 		if got := admitted(t, elsewhere, 3); got != 1 {
 			t.Errorf("%d admitted, want 1", got)
 		}
-		if d := elsewhere.Allow(t.Context(), alice); d.RetryAfter.Round(time.Minute) != 3*time.Minute {
+		if d := elsewhere.Allow(t.Context(), alice); d.RetryAfter.Round(time.Second) != 2*time.Second {
 			t.Errorf("told to wait %v", d.RetryAfter)
 		}
 	})
