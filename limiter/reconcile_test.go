@@ -146,8 +146,8 @@ func TestLiftingABanIsTriedAgainOnceARound(t *testing.T) {
 			t.Errorf("after two rounds and %d tries: %+v", tries.Load(), s.state(z, alice))
 		}
 		time.Sleep(time.Second)
-		if state := s.state(z, alice); state.BanLeft != 0 {
-			t.Errorf("in the end: %+v", state)
+		if state := s.state(z, alice); state.BanLeft != 0 || z.limiter.Stats().Outbox != 0 {
+			t.Errorf("in the end: %+v, and %+v", state, z.limiter.Stats())
 		}
 	})
 }
