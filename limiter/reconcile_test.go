@@ -98,7 +98,7 @@ func TestAClientIsNotRefusedForAReleaseThatIsOverdue(t *testing.T) {
 }
 
 func TestAPermitThatIsGrantedAfterItsReleaseRefusesNobodyAndIsFreed(t *testing.T) {
-	script(t, Policy{Name: "a", MaxConcurrent: 1}, func(t *testing.T, s *server, n *scripted, z *Zone) {
+	script(t, Policy{Name: "a", MaxConcurrent: 1}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
 		grant := n.delayNext(tb.CheckBan) // which comes before the Acquire
 		expect(t, z.Allow(t.Context(), alice), NoObjection, FromFallback, 0)
 		time.Sleep(time.Second)
