@@ -108,12 +108,15 @@ func (l Limit) refund(es Entries, stamp int64, tokens float64) Entries {
 
 // amend applies the parts of an Add or a Repay to es. It also returns how many tokens in doubt it added.
 func (f *frame) amend(es Entries, parts []Part) (amended Entries, doubtUsed float64) {
+	expired := 0.0 // of the tokens that the floors count
 	for _, p := range parts {
 		stamp := f.dated(p.Stamp)
 		es = f.charge(es, stamp, p.Cost)
 		if p.Doubt > 0 {
-			needed := max(0, min(p.Doubt, p.Floor-f.usedWith(es, stamp)))
+			needed := max(0, min(p.Doubt, p.Floor-expired-f.usedWith(es, stamp)))
 			es, doubtUsed = es.plus(stamp, needed), doubtUsed+needed
+		} else if stamp < f.first {
+			expired += p.Floor
 		}
 	}
 	return es, doubtUsed

@@ -77,3 +77,28 @@ func TestDoubtThatIsAboutToExpireRaisesNoFloor(t *testing.T) {
 		})
 	}
 }
+
+func TestUseThatExpiresOnTheWayLetsNoDoubtBeRepaidTwice(t *testing.T) {
+	for _, c := range []struct {
+		onTheWay time.Duration
+		counted  bool // the store has the tokens in doubt already
+		want     float64
+	}{{0, true, 4}, {0, false, 4}, {100 * time.Millisecond, true, 3}, {100 * time.Millisecond, false, 3}} {
+		onFakeTime(t, 10, func(t *testing.T, view *tb.Memory) {
+			store, op := tb.NewMemory(10), storetest.Window("a", 10, time.Minute)
+			defer store.Close()
+			do(t, view, op)
+			do(t, store, op)
+			time.Sleep(time.Minute - 50*time.Millisecond)
+			_, debt := takeInDoubt(t, view, op)
+			if c.counted {
+				takeInDoubt(t, store, op)
+			}
+			repay := view.Repayment(op, tb.Unreported{Debt: debt, Lag: time.Second})
+			time.Sleep(c.onTheWay)
+			if got := do(t, store, repay).Used; got != c.want {
+				t.Errorf("%+v: %v used", c, got)
+			}
+		})
+	}
+}

@@ -125,10 +125,17 @@ func (m *Memory) rememberLedger(op *Op, f fingerprint, report *Report, unreporte
 //
 // A window's floor leaves out the doubt that is about to expire. If the store did count those
 // tokens, it dated them earlier and may have dropped them by now, so they would be repaid twice.
+// Other use in the floor can expire on the way to the store, so it goes along with its dates.
 func (f *frame) partsOf(unreported Unreported, local Ledger) (parts []Part) {
 	debt, expiring := unreported.Debt.dated.get(), 0.0
-	if f.period == nil {
-		expiring = debt.doubt.between(f.first, f.first+unreported.Lag.Microseconds()+f.limit.grain()).sum()
+	if f.period == nil && len(debt.doubt) > 0 {
+		soon := f.first + unreported.Lag.Microseconds() + f.limit.grain()
+		expiring = debt.doubt.between(f.first, soon).sum()
+		for _, e := range local.Used.between(f.first, soon) {
+			if certain := e.Tokens - debt.doubt.between(e.Stamp, e.Stamp).sum(); certain > 0 {
+				parts = append(parts, Part{Stamp: e.Stamp, Floor: certain})
+			}
+		}
 	}
 	for _, e := range debt.tokens {
 		parts = append(parts, Part{Stamp: e.Stamp, Cost: e.Tokens})

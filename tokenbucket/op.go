@@ -69,6 +69,9 @@ type Op struct {
 }
 
 // A Part is what an Add or a Repay does at one date of a window or a quota. Its fields are as an [Op]'s.
+//
+// In a part with no Doubt, Floor is how much of the later parts' floors is use of this date.
+// If that has expired by the time the op runs, those floors are so much lower.
 type Part struct {
 	Stamp              int64
 	Cost, Doubt, Floor float64
