@@ -6,8 +6,8 @@ import (
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
 
-// urgentShare of a burst is sent at once, without waiting for the next round. It
-// is about what each further instance adds to an eventual zone's overshoot.
+// urgentShare is the share of a burst at which a debt is sent at once, not at the next
+// round. It is about what each further instance adds to an eventual zone's overshoot.
 const urgentShare = 0.02
 
 // An account is all that this process owes Redis for one key. It exists until
@@ -18,7 +18,7 @@ type account struct {
 	// limit is that of the key's latest request.
 	limit tokenbucket.Limit
 
-	// debt is yet to be sent, and inFlight has been, with no report so far.
+	// debt has yet to be sent. inFlight has been sent, and has no report so far.
 	debt, inFlight tokenbucket.Debt
 	// since is when the oldest part of debt arose, and refilled when it was last
 	// brought up to date. Both are on the outbox's clock.
@@ -32,17 +32,17 @@ type account struct {
 	// debt stays here until their reports have said what Redis has taken.
 	abandoned int32
 
-	// delayed says that Redis is hearing of the debt late, so that it shrinks by
-	// the refill meanwhile. An eventual zone's must not, as a rule: Redis's bucket
+	// delayed says that the debt is reaching Redis late, so the refill meanwhile comes
+	// off it. An eventual zone's debt is not delayed while Redis is up: Redis's bucket
 	// refills too, and each instance would get the whole rate.
 	delayed bool
-	// ban and pardon stay set until Redis has confirmed them, since a repeat is
-	// harmless. A pardon lifts a ban that a late op started.
-	ban, pardon bool
+	// ban says that Redis is to start the ban in the view, and unban that it is to lift one
+	// which a late op started. Both stay set until Redis confirms, since a repeat is harmless.
+	ban, unban bool
 	// poll asks for Redis's state, though nothing is owed.
 	poll bool
-	// refundIsLate says that Redis counts tokens which it should have had back by now,
-	// and lateReleases is how many permits it does. Its refusals are then stale.
+	// refundIsLate says that Redis still counts tokens which it should have had back by now.
+	// lateReleases is the number of such permits. While there are any, its refusals are stale.
 	refundIsLate bool
 	lateReleases int32
 
@@ -65,7 +65,7 @@ func (a *account) owe(op *tokenbucket.Op, tokens float64, now time.Duration) {
 	a.debt.Add(op, tokens)
 }
 
-// touch gets the debt ready for a change at this instant.
+// touch brings the debt up to date before a change. If nothing is owed, its age starts now.
 func (a *account) touch(now time.Duration) {
 	if a.debt.IsZero() && !a.ban {
 		a.since, a.refilled = now, now
@@ -81,9 +81,9 @@ func (a *account) refill(now time.Duration) {
 	}
 }
 
-// forgive drops what a reset has wiped out, which is never a quota's use.
-func (a *account) forgive() {
-	a.ban, a.pardon = false, false
+// reset drops what a Reset makes void: any ban, and the debt, unless it is a quota's.
+func (a *account) reset() {
+	a.ban, a.unban = false, false
 	if !isQuota(a.limit) {
 		a.debt = tokenbucket.Debt{}
 	}
@@ -99,45 +99,14 @@ func (a *account) hasUnreportedUse() bool {
 func (a *account) owesBucket() bool {
 	// A charge in flight may come back. A refund that overtook it would find nothing to undo.
 	mustWait := a.abandoned > 0 || a.debt.IsRefund() && a.inFlight.MayCharge()
-	return !mustWait && (!a.debt.IsZero() || a.ban || a.pardon || a.poll)
+	return !mustWait && (!a.debt.IsZero() || a.ban || a.unban || a.poll)
 }
 
 // isAwaited reports whether a report that concerns the account is still to come.
 func (a *account) isAwaited() bool { return a.shipments > 0 || a.abandoned > 0 }
 
-// isUrgent reports whether others are held up, or let through, for as long as Redis has not heard.
+// isUrgent reports whether the account must not wait for the next round, since other
+// instances would wrongly refuse or admit requests meanwhile.
 func (a *account) isUrgent() bool {
-	return len(a.permits) > 0 || a.ban || a.pardon || a.refundIsLate || !a.delayed && a.debt.Share(a.limit) >= urgentShare
-}
-
-// A line is accounts in the order in which they joined. The zero line is empty.
-type line struct{ first, last *account }
-
-// push moves a to the end of l, from whichever line it is in.
-func (l *line) push(a *account) {
-	a.leaveLine()
-	a.line, a.prev = l, l.last
-	if l.last == nil {
-		l.first = a
-	} else {
-		l.last.next = a
-	}
-	l.last = a
-}
-
-func (a *account) leaveLine() {
-	if a.line == nil {
-		return
-	}
-	if a.prev == nil {
-		a.line.first = a.next
-	} else {
-		a.prev.next = a.next
-	}
-	if a.next == nil {
-		a.line.last = a.prev
-	} else {
-		a.next.prev = a.prev
-	}
-	a.line, a.prev, a.next = nil, nil, nil
+	return len(a.permits) > 0 || a.ban || a.unban || a.refundIsLate || !a.delayed && a.debt.Share(a.limit) >= urgentShare
 }

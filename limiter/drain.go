@@ -12,8 +12,8 @@ const (
 	// delayedAfter is the age from which any debt counts as delayed.
 	delayedAfter = time.Second
 
-	// storelessRounds is how long the outbox is kept with no store. A config with no
-	// Redis may yet be refused, and the one before it come back.
+	// storelessRounds is for how many rounds the outbox is kept with no store. A config
+	// with no Redis may yet be refused, and the one before it come back.
 	storelessRounds = 10
 
 	// maxDraining bounds the work that the drain has in flight. It is a fraction
@@ -29,7 +29,8 @@ const (
 func (o *outbox) drain() {
 	rounds := time.NewTicker(roundEvery)
 	defer rounds.Stop()
-	for next, storeless := 0, 0; ; {
+	next, storeless := 0, 0
+	for {
 		select {
 		case <-o.stopped:
 			return
@@ -72,10 +73,10 @@ func (o *outbox) startRound() {
 	for i := range o.shards {
 		shard := &o.shards[i]
 		shard.mu.Lock()
-		o.makeDue(shard, &shard.resting)
+		shard.makeDue(&shard.resting)
 		for server, parked := range shard.parked {
 			if parked.first == nil || store == nil || store.Up(parked.first.id) {
-				o.makeDue(shard, parked)
+				shard.makeDue(parked)
 				delete(shard.parked, server)
 			} else {
 				o.sweep(parked)
@@ -89,7 +90,7 @@ func (o *outbox) startRound() {
 }
 
 // makeDue empties a line into the two that are sent. It needs the shard.
-func (o *outbox) makeDue(shard *outboxShard, from *line) {
+func (shard *outboxShard) makeDue(from *line) {
 	for from.first != nil {
 		if a := from.first; a.isUrgent() {
 			shard.urgent.push(a)
@@ -147,7 +148,7 @@ func (o *outbox) takeChunk(store tokenbucket.Remote, shard *outboxShard, from *l
 		a.delayed = a.delayed || o.now()-a.since > delayedAfter
 		switch {
 		case store == nil: // Redis has left the config, and is owed nothing
-			a.forgive()
+			a.reset()
 			a.debt, a.permits, a.poll = tokenbucket.Debt{}, nil, false
 			o.review(a)
 		case !store.Up(a.id):
@@ -165,7 +166,7 @@ func (o *outbox) takeChunk(store tokenbucket.Remote, shard *outboxShard, from *l
 	return shipments
 }
 
-// drained counts so much of the drain's work off, and wakes it when half its room comes free.
+// drained takes work off what the drain has in flight, and wakes it when that falls to half its bound.
 func (o *outbox) drained(work int64) {
 	left := o.draining.Add(-work)
 	if left <= maxDraining/2 && left+work > maxDraining/2 {
@@ -173,6 +174,7 @@ func (o *outbox) drained(work int64) {
 	}
 }
 
+// park puts a in the line that waits for its server to come back. It needs the shard.
 func (shard *outboxShard) park(a *account, server string) {
 	if shard.parked == nil {
 		shard.parked = map[string]*line{}

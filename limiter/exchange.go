@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
@@ -19,8 +18,8 @@ type exchange struct {
 	// waiting counts the questions that are neither reported nor overdue. The last one signals done.
 	waiting atomic.Int32
 	done    chan struct{}
-	// troubled says that some question has had no usable answer in time.
-	troubled atomic.Bool
+	// incomplete says that some question has had no usable answer in time.
+	incomplete atomic.Bool
 }
 
 // A question is one op of an exchange. Once sent, it is under its key's shard of the outbox.
@@ -63,7 +62,7 @@ func (ex *exchange) Overdue(i int, cause error) {
 	shard.mu.Lock()
 	q.overdue, q.cause = true, cause
 	shard.mu.Unlock()
-	ex.troubled.Store(true)
+	ex.incomplete.Store(true)
 	ex.stopWaiting()
 }
 
@@ -79,11 +78,11 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 	case report.Fate == tokenbucket.Answered:
 		ex.outbox.takeAnswer(q, report)
 		if q.stale {
-			ex.troubled.Store(true)
+			ex.incomplete.Store(true)
 		}
 	default:
 		q.cause = report.Cause
-		ex.troubled.Store(true)
+		ex.incomplete.Store(true)
 	}
 	awaited := !q.overdue
 	shard.mu.Unlock()
@@ -92,7 +91,8 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 	}
 }
 
-// errStale counts as an overload: the link could not bring the outbox in time.
+// errStale is the cause given for a stale refusal. It counts as an overload, since the link
+// could not bring the outbox in time.
 var errStale = fmt.Errorf("a refusal came from before Redis had the key's outbox: %w", redisstore.ErrBusy)
 
 // discardStaleAnswers treats each stale refusal as not sent, and with it each op that
@@ -108,21 +108,9 @@ func (ex *exchange) discardStaleAnswers() {
 	}
 }
 
+// stopWaiting counts one question off, and signals done after the last.
 func (ex *exchange) stopWaiting() {
 	if ex.waiting.Add(-1) == 0 {
 		ex.done <- struct{}{}
 	}
-}
-
-// took returns the tokens that op has taken, given its result.
-func took(op *tokenbucket.Op, result tokenbucket.Result) float64 {
-	if op.Kind == tokenbucket.Take && result.Verdict == tokenbucket.Granted {
-		return op.Cost
-	}
-	return 0
-}
-
-// startedBan reports whether op began the ban in its result, which then has all its time left.
-func startedBan(op *tokenbucket.Op, result tokenbucket.Result) bool {
-	return result.Verdict == tokenbucket.Banned && result.BanLeft == op.Ban.Truncate(time.Microsecond)
 }

@@ -18,7 +18,8 @@ import "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 //
 // A window or a quota has no refill. Its debts keep the date of their use instead.
 
-// takeAnswer handles an answer that its request will use.
+// takeAnswer brings the key's view up to date with an answer that its request will use.
+// It may change q's result, or mark it as stale.
 func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
 	op, verdict := &q.op, report.Result.Verdict
 	a := o.find(q.zone, op.Key.ID)
@@ -26,10 +27,10 @@ func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
 		q.stale = verdict.Refused() && a != nil && a.lateReleases > 0
 		return
 	}
-	// These may be under another limit than the key's own, which would distort the view.
 	if op.Kind == tokenbucket.Ban {
 		doHere(o.buckets, *op)
 	}
+	// These may be under another limit than the key's own, so their reports would distort the view.
 	if op.Kind == tokenbucket.Ban || op.Kind == tokenbucket.Peek || verdict == tokenbucket.TooCostly && !isQuota(op.Limit) {
 		return
 	}
@@ -39,13 +40,13 @@ func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
 	}
 	switch {
 	case op.Kind == tokenbucket.Reset:
-		a.forgive()
+		a.reset()
 		o.remember(a, op, report)
 	case verdict == tokenbucket.Granted && isCharge(op.Kind) && a.hasUnreportedUse():
 		q.result = o.judgeAgain(a, op, report)
-	case verdict.Refused() && (a.refundIsLate || a.pardon):
+	case verdict.Refused() && (a.refundIsLate || a.unban):
 		q.stale = true
-		a.pardon = a.pardon || startedBan(op, report.Result)
+		a.unban = a.unban || startedBan(op, report.Result)
 		o.remember(a, op, report)
 	default:
 		o.remember(a, op, report)
@@ -63,17 +64,10 @@ func (o *outbox) judgeAgain(a *account, op *tokenbucket.Op, report tokenbucket.R
 	result.Stamp = report.Result.Stamp // the tokens are those that Redis took
 
 	here := took(op, result)
-	a.owe(dated(op, result), here-inRedis, o.now())
+	a.owe(stamped(op, result), here-inRedis, o.now())
 	a.debt.KeepDoubt(op, min(inRedis, doubtUsed), a.inFlight)
 	a.ban = a.ban || startedBan(op, result)
 	return result
-}
-
-// dated returns op with the date that a result has given to its tokens.
-func dated(op *tokenbucket.Op, result tokenbucket.Result) *tokenbucket.Op {
-	withDate := *op
-	withDate.Stamp = result.Stamp
-	return &withDate
 }
 
 // abandon notes that q's request is being decided without Redis's answer.
@@ -107,10 +101,10 @@ func (o *outbox) takeLateReport(q *question, report tokenbucket.Report) {
 	}
 	if report.Fate == tokenbucket.Answered {
 		// The client may only have been retrying its 503s. If it earned the ban, the fallback has started one.
-		a.pardon = a.pardon || startedBan(op, report.Result)
+		a.unban = a.unban || startedBan(op, report.Result)
 		if tokens := took(op, report.Result); tokens > 0 {
 			a.touch(o.now())
-			a.debt.Refund(dated(op, report.Result), tokens, report.Age)
+			a.debt.Refund(stamped(op, report.Result), tokens, report.Age)
 			a.debt.KeepDoubt(op, tokens, a.inFlight)
 			a.refundIsLate = true
 		}
@@ -144,7 +138,7 @@ func (o *outbox) oweFallback(q *question, result tokenbucket.Result) {
 // cost, so that Redis's answer brings news of a reset.
 func (o *outbox) oweEventual(z *Zone, op *tokenbucket.Op, result tokenbucket.Result) {
 	a := o.open(z, op)
-	a.owe(dated(op, result), took(op, result), o.now())
+	a.owe(stamped(op, result), took(op, result), o.now())
 	a.poll = true
 	o.review(a)
 }
@@ -163,9 +157,9 @@ func (o *outbox) refundFallback(q *question) {
 }
 
 // remember makes the view of a's key a report plus what Redis had yet to hear.
-// It returns by how much tokens in doubt keep the view above their sum.
+// It returns how many tokens in doubt were needed to keep the view as used as it was.
 func (o *outbox) remember(a *account, op *tokenbucket.Op, report tokenbucket.Report) (doubtUsed float64) {
-	if a.pardon {
+	if a.unban {
 		report.Result.BanLeft = 0
 	}
 	a.refill(o.now())

@@ -32,21 +32,16 @@ func (o *outbox) flush(store tokenbucket.Remote, z *Zone, id tokenbucket.ID) {
 	if o.keys.Load() == 0 {
 		return
 	}
+	var s *shipment
 	shard := o.shardOf(id)
 	shard.mu.Lock()
-	s := o.shipIfUp(store, o.find(z, id))
+	if a := o.find(z, id); a != nil && store.Up(id) {
+		s = o.ship(a)
+	}
 	shard.mu.Unlock()
 	if s != nil {
 		store.Send(s.ops, s)
 	}
-}
-
-// shipIfUp is ship, unless a is nil or its server is down. It needs the key's shard.
-func (o *outbox) shipIfUp(store tokenbucket.Remote, a *account) *shipment {
-	if a == nil || !store.Up(a.id) {
-		return nil
-	}
-	return o.ship(a)
 }
 
 // ship takes from a all that can be sent, or returns nil if that is nothing. The
@@ -77,8 +72,8 @@ func (o *outbox) ship(a *account) *shipment {
 // takeBucket adds the ops on the account's bucket, given its view.
 func (s *shipment) takeBucket(view tokenbucket.Result) {
 	a := s.account
-	if a.pardon {
-		s.ops = append(s.ops, a.op(tokenbucket.Ban)) // for no time
+	if a.unban {
+		s.ops = append(s.ops, a.op(tokenbucket.Ban)) // a ban for no time lifts one
 	}
 	op := a.op(tokenbucket.Peek)
 	if !a.debt.IsZero() || a.ban {
@@ -114,9 +109,10 @@ func (s *shipment) Overdue(int, error) {
 	s.arrive()
 }
 
-// leaveBehind notes that the client may be back before Redis has had s. A store can
-// send an op again, behind later ones, so a refusal meanwhile is stale.
-func (s *shipment) leaveBehind() {
+// markLate marks the refund and the releases in s as late, if none of s is reported yet.
+// It is for a request that has stopped waiting for s. The client's next op may reach Redis
+// first, since a store can send an op again behind later ones, and its refusal would be stale.
+func (s *shipment) markLate() {
 	a := s.account
 	shard := s.outbox.shardOf(a.id)
 	shard.mu.Lock()
@@ -144,7 +140,7 @@ func (s *shipment) Receive(i int, report tokenbucket.Report) {
 	case op.Kind.OnPermits():
 		a.settlePermit(s.leases[i], op.Kind, answered)
 	case op.Kind == tokenbucket.Ban:
-		a.pardon = a.pardon && !answered
+		a.unban = a.unban && !answered
 	default:
 		s.settleDebt(op, report)
 	}
@@ -188,6 +184,7 @@ func (s *shipment) settleDebt(op *tokenbucket.Op, report tokenbucket.Report) {
 	a.since = min(a.since, s.since)
 }
 
+// arrive calls s.arrived, the first time only.
 func (s *shipment) arrive() {
 	if s.arrived != nil {
 		s.arrived()

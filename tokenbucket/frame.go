@@ -70,9 +70,9 @@ func (f *frame) usedWith(es Entries, stamp int64) float64 {
 // mend returns a window's entries as they should be read, and whether that differs
 // from es, which it leaves alone.
 //
-// Entries from the future, after a clock has stepped back, move to the present. A
-// window with no use of its own starts from what the key's bucket has used now, as
-// of usedAt: the zone was a bucket until lately.
+// Entries from the future, after a clock has stepped back, move to the present. A window
+// with no use of its own starts from bucketUsed, which it dates at usedAt. That is what the
+// key still has in use from when the zone was a bucket.
 func (f *frame) mend(es Entries, bucketUsed float64, usedAt int64) (Entries, bool) {
 	if f.period != nil {
 		return es, false
@@ -108,12 +108,15 @@ func (l Limit) refund(es Entries, stamp int64, tokens float64) Entries {
 
 // amend applies the parts of an Add or a Repay to es. It also returns how many tokens in doubt it added.
 func (f *frame) amend(es Entries, parts []Part) (amended Entries, doubtUsed float64) {
+	expired := 0.0 // of the tokens that the floors count
 	for _, p := range parts {
 		stamp := f.dated(p.Stamp)
 		es = f.charge(es, stamp, p.Cost)
 		if p.Doubt > 0 {
-			needed := max(0, min(p.Doubt, p.Floor-f.usedWith(es, stamp)))
+			needed := max(0, min(p.Doubt, p.Floor-expired-f.usedWith(es, stamp)))
 			es, doubtUsed = es.plus(stamp, needed), doubtUsed+needed
+		} else if stamp < f.first {
+			expired += p.Floor
 		}
 	}
 	return es, doubtUsed

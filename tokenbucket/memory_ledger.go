@@ -8,9 +8,8 @@ import (
 // A heldLedger is a ledger in a table, with what its stamps mean.
 type heldLedger struct {
 	Ledger
-	// unit is that of a quota's periods, and window says that it is no quota.
-	unit   Unit
-	window bool
+	unit   Unit // of a quota's periods
+	window bool // says that it is a window's, and unit means nothing
 }
 
 func (l Limit) emptyLedger() heldLedger {
@@ -84,10 +83,7 @@ func (m *Memory) applyToLedger(op *Op, f fingerprint, now int64, admitted bool) 
 func (s *shard) keepLedger(op *Op, f fingerprint, b Bucket, l Ledger, frame frame, now int64, from origin) (added int) {
 	// A report is kept even if it is empty: it can refuse a cost that needs a grant.
 	if l.isEmpty() && b.Used == 0 && b.BanFor == 0 && from == decidedHere {
-		if s.buckets.remove(f) {
-			return -1
-		}
-		return 0
+		return s.drop(f)
 	}
 	found := s.buckets.find(f)
 	if found == nil {
@@ -125,13 +121,21 @@ func (m *Memory) rememberLedger(op *Op, f fingerprint, report *Report, unreporte
 
 // partsOf returns the parts that repay a dated debt, given the ledger as this process sees it.
 //
-// Tokens in doubt come last, and the newest of them first: if only some are needed, none is
-// held too short. A window's floor leaves out those that are about to expire. If the store has
-// them, it has dated them earlier, and may have dropped them: they would be repaid twice.
+// Tokens in doubt come last, newest first. So if only some are needed, none expires too early.
+//
+// A window's floor leaves out the doubt that is about to expire. If the store did count those
+// tokens, it dated them earlier and may have dropped them by now, so they would be repaid twice.
+// Other use in the floor can expire on the way to the store, so it goes along with its dates.
 func (f *frame) partsOf(unreported Unreported, local Ledger) (parts []Part) {
 	debt, expiring := unreported.Debt.dated.get(), 0.0
-	if f.period == nil {
-		expiring = debt.doubt.between(f.first, f.first+unreported.Lag.Microseconds()+f.limit.grain()).sum()
+	if f.period == nil && len(debt.doubt) > 0 {
+		soon := f.first + unreported.Lag.Microseconds() + f.limit.grain()
+		expiring = debt.doubt.between(f.first, soon).sum()
+		for _, e := range local.Used.between(f.first, soon) {
+			if certain := e.Tokens - debt.doubt.between(e.Stamp, e.Stamp).sum(); certain > 0 {
+				parts = append(parts, Part{Stamp: e.Stamp, Floor: certain})
+			}
+		}
 	}
 	for _, e := range debt.tokens {
 		parts = append(parts, Part{Stamp: e.Stamp, Cost: e.Tokens})

@@ -25,9 +25,9 @@ const (
 // Unreported is what a remote store had yet to hear about a key when it answered.
 type Unreported struct {
 	Debt Debt
-	// Ban says that the key's ban in this store is among it.
+	// Ban says that the remote store had not heard of the key's ban in this one.
 	Ban bool
-	// Lag is how long before this store the remote one may have decided the same request.
+	// Lag is how much earlier than this store the remote one may have dated the same request.
 	Lag time.Duration
 }
 
@@ -47,7 +47,7 @@ func (m *Memory) Remember(op *Op, report Report, unreported Unreported) (doubtUs
 		doubtUsed, added = m.rememberBucket(op, f, &report, unreported)
 	}
 	shard.mu.Unlock()
-	m.account(added)
+	m.addHeld(added)
 	return doubtUsed
 }
 
@@ -90,7 +90,7 @@ func (m *Memory) Repayment(op Op, unreported Unreported) Op {
 	op.Kind = Repay
 	if op.Limit.HasLedger() {
 		frame := op.Limit.frameAt(now + m.ledgerSkew(now))
-		op.dated = new(frame.partsOf(unreported, shard.buckets.ledgerOf(f, op.Limit)))
+		op.parts = new(frame.partsOf(unreported, shard.buckets.ledgerOf(f, op.Limit)))
 	} else {
 		op.Cost, op.Doubt, op.Floor = debt.tokens, debt.doubt, op.at(shard.buckets.find(f).state(), now).Used
 	}

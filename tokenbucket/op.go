@@ -20,7 +20,7 @@ const (
 	Add                  // use Cost more tokens, there or not; a negative Cost gives back
 	Grant                // let a quota admit Cost more in this period, or if that is negative, less
 	Repay                // an Add for a [Debt], which also makes a ban last at least Ban
-	Reset                // lift the ban, and but for a quota, forget what is used
+	Reset                // lift the ban, and forget what is used, except in a quota
 
 	Acquire // give Holder a permit if fewer than Permits are held
 	Hold    // give Holder a permit, free or not, or renew its lease
@@ -57,8 +57,9 @@ type Op struct {
 
 	// Doubt is further tokens that a Repay adds, but only as far as Floor are used.
 	Doubt, Floor float64
-	// dated has the parts of a Repay that [Memory.Repayment] has made for a window or a quota.
-	dated *[]Part
+	// parts are those of a Repay that [Memory.Repayment] has made for a window or a quota.
+	// They are behind a pointer, so that ops can be compared.
+	parts *[]Part
 	// Age is how long ago a Repay's debt arose. A store that processes share
 	// withholds the op if the key has been Reset since.
 	Age time.Duration
@@ -68,16 +69,19 @@ type Op struct {
 }
 
 // A Part is what an Add or a Repay does at one date of a window or a quota. Its fields are as an [Op]'s.
+//
+// In a part with no Doubt, Floor is how much of the later parts' floors is use of this date.
+// If that has expired by the time the op runs, those floors are so much lower.
 type Part struct {
 	Stamp              int64
 	Cost, Doubt, Floor float64
 }
 
-// Parts returns those of an Add or a Repay, in the order in which they apply.
+// Parts returns the parts of an Add or a Repay, in the order in which they apply.
 func (op *Op) Parts() []Part {
 	switch {
-	case op.dated != nil:
-		return *op.dated
+	case op.parts != nil:
+		return *op.parts
 	case op.Kind == Add:
 		return []Part{{Stamp: op.Stamp, Cost: op.Cost}}
 	case op.Kind == Repay && (op.Cost != 0 || op.Doubt != 0):
@@ -87,16 +91,16 @@ func (op *Op) Parts() []Part {
 	}
 }
 
-// Work returns about how many takes from a bucket op costs a store as much as. A
-// window can have many entries to read and write.
+// Work returns roughly what op costs a store, where a take from a bucket is 1. A
+// window costs most, since it can have many entries to read and write.
 func (op *Op) Work() int {
 	switch {
 	case op.Kind.OnPermits() || op.Limit.algorithm == TokenBucket:
 		return 1
 	case op.Limit.algorithm == CalendarQuota:
 		return 2
-	case op.dated != nil:
-		return 8 + len(*op.dated)/4
+	case op.parts != nil:
+		return 8 + len(*op.parts)/4
 	default:
 		return 8
 	}
