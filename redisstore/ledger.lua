@@ -240,7 +240,7 @@ end
 
 -- Applies the parts of an Add or a Repay, which lie between two places in the plan.
 local function amend(target, from, to)
-  local refunded = false
+  local refunded, expired = false, 0
   while from < to do
     local stamp, tokens, doubt, least
     stamp, tokens, doubt, least, from = read(PART, plan, from)
@@ -254,7 +254,9 @@ local function amend(target, from, to)
     end
     if doubt > 0 then
       local counted = isWindow and sum(used, first, last) or sum(used, stamp, stamp)
-      plus(used, stamp, max(0, min(doubt, least - counted)))
+      plus(used, stamp, max(0, min(doubt, least - expired - counted)))
+    elseif stamp < first then -- use that the later floors count has expired on the way
+      expired = expired + least
     end
   end
   target.emptiesBucket = isWindow and refunded and target.bucketUsed > 0 and sum(used, first, last) == 0

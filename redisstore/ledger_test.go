@@ -191,3 +191,24 @@ func TestAResetVoidsTheBanInAnOlderDebtOfAQuota(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 }
+
+func TestUseThatExpiresOnTheWayLetsNoDoubtBeRepaidTwice(t *testing.T) {
+	t.Parallel()
+	server, clock, view := testbed.StartRedis(t, refuseTime), storetest.NewClock(), tb.NewMemory(0)
+	defer view.Close()
+	view.SetLedgerClock(clock.Now)
+	s, op := openOnClock(t, server, clock), storetest.Window("a", 10, time.Minute)
+	for _, pause := range []time.Duration{0, time.Minute - 50*time.Millisecond} {
+		clock.Pass(pause)
+		op.Stamp = s.do(op).Stamp
+		_, err := tb.Do(t.Context(), view, op)
+		testbed.Check(t, err)
+	}
+	var debt tb.Debt
+	debt.AddDoubt(&op, 1)
+	repay := view.Repayment(op, tb.Unreported{Debt: debt, Lag: time.Second})
+	clock.Pass(100 * time.Millisecond)
+	if got := s.do(repay).Used; got != 1 {
+		t.Errorf("%v used", got)
+	}
+}
