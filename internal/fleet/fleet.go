@@ -57,7 +57,7 @@ type Fleet struct {
 	// problem is the last error that report logged, or empty once a poll has succeeded.
 	problem string
 
-	polled chan struct{} // closed after the first poll
+	polled chan struct{} // closed once a poll has succeeded, or found that it cannot
 	start  sync.Once
 	ctx    context.Context
 	stop   context.CancelFunc
@@ -145,10 +145,13 @@ func (f *Fleet) allZones() []*Zone {
 func (f *Fleet) follow() {
 	const sweepEvery = 10 * time.Second
 	markPolled := sync.OnceFunc(func() { close(f.polled) })
-	swept := time.Now()
+	started, swept := time.Now(), time.Now()
 	for f.ctx.Err() == nil {
 		next := time.Now().Add(pollEvery)
 		err := f.sync()
+		if errors.Is(err, redisstore.ErrTimeout) && time.Since(started) < firstPollWithin {
+			continue // connecting to a distant Redis takes longer than the timeout
+		}
 		markPolled()
 		if err == nil {
 			f.publishBans()

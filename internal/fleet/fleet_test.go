@@ -357,3 +357,30 @@ func TestAKeyOfTheWrongTypeIsNoOutage(t *testing.T) {
 		t.Errorf("the log has %s", &in.log)
 	}
 }
+
+func TestANewInstanceWaitsForTheRulesOfADistantRedis(t *testing.T) {
+	redis := testbed.StartRedis(t)
+	join(t, at(redis)).set(rulesFor(0, 1, "1000")...)
+	proxy := testbed.StartProxy(t, redis.Addr)
+	proxy.SetLatency(redisstore.DefaultTimeout / 2)
+
+	in := join(t, redisstore.Options{URL: proxy.Addr})
+	defer in.Close()
+	in.Join(*in.config.Load())
+	in.AwaitFirstPoll()
+	if rule, _ := in.api.Rule(id(0)); rule.Limit != "1000" {
+		t.Errorf("the instance serves with %+v, and is behind by %v", rule, in.Behind())
+	}
+}
+
+func TestANewInstanceStopsWaitingOnceAFrozenRedisIsDown(t *testing.T) {
+	redis := testbed.StartRedis(t)
+	redis.Freeze()
+	in := join(t, at(redis))
+	defer in.Close()
+	in.Join(*in.config.Load())
+	in.AwaitFirstPoll()
+	if err := in.Behind(); !errors.Is(err, redisstore.ErrDown) {
+		t.Errorf("the instance serves after %v", err)
+	}
+}
