@@ -39,8 +39,8 @@ type server struct {
 	mu sync.Mutex
 	// unknown sums, for each key, the tokens in ops whose fate was unknown.
 	unknown map[tb.Key]float64
-	// lostTakes counts, for each key, the takes that were granted and never answered, or whose refund was lost.
-	lostTakes map[tb.Key]int
+	// lostTakes has, for each key, when a granted take went unanswered, or a refund was lost.
+	lostTakes map[tb.Key][]time.Time
 	// permits has the keys with a permit held.
 	permits map[tb.Key]bool
 	// watcher sees each op that runs, if it is set.
@@ -54,7 +54,7 @@ func (s *server) watch(watcher func(tb.Op)) {
 }
 
 func newServer() *server {
-	return &server{Memory: tb.NewMemory(0), unknown: map[tb.Key]float64{}, lostTakes: map[tb.Key]int{}, permits: map[tb.Key]bool{}}
+	return &server{Memory: tb.NewMemory(0), unknown: map[tb.Key]float64{}, lostTakes: map[tb.Key][]time.Time{}, permits: map[tb.Key]bool{}}
 }
 
 func (s *server) run(ops []tb.Op) []tb.Result {
@@ -95,7 +95,7 @@ func (s *server) noteUnknown(ops []tb.Op, results []tb.Result) {
 		for _, p := range parts {
 			s.unknown[op.Key] += math.Abs(p.Cost) + p.Doubt
 			if results == nil && p.Cost < 0 || results != nil && took(&op, results[i]) > 0 {
-				s.lostTakes[op.Key]++
+				s.lostTakes[op.Key] = append(s.lostTakes[op.Key], time.Now())
 			}
 		}
 	}

@@ -339,18 +339,30 @@ func (s *simulation) checkLimit(in *simInstance) {
 
 // checkWindow fails if, in any span, the instance admitted more on its own key than the window's count.
 //
-// A take whose answer was lost may have run for a request that was refused. Nobody can
-// tell it from one that was admitted, and so each can free one place early.
+// A take whose answer was lost may have run for a request that was refused. Nobody can tell
+// it from a later one that was admitted, whose place it then frees early. So each allows one
+// more in a window, until that later one has expired too.
 func (s *simulation) checkWindow(in *simInstance) {
-	admissions, early := in.admissions["strict"], 0
-	for i := strictCount; i < len(admissions); i++ {
+	admissions := in.admissions["strict"]
+	lostTakes := s.server.lostTakes[tb.Key{Zone: "strict", ID: in.zones["strict"].ID(in.name)}]
+	for _, until := range admissions {
 		// An admission is seen up to a timeout after the store made it.
-		if admissions[i].Sub(admissions[i-strictCount])+simTimeout < strictWindow {
-			early++
+		admitted := countWithin(admissions, strictWindow-simTimeout, until)
+		if lost := countWithin(lostTakes, 2*strictWindow, until); admitted > strictCount+lost {
+			s.t.Errorf("%s admitted %d in one window, with %d takes lost", in.name, admitted, lost)
 		}
 	}
-	lost := s.server.lostTakes[tb.Key{Zone: "strict", ID: in.zones["strict"].ID(in.name)}]
-	if early > lost || len(admissions) < strictCount*int(simulated/strictWindow)/3 {
-		s.t.Errorf("%s admitted %d in its window, %d of them early, with %d takes lost", in.name, len(admissions), early, lost)
+	if len(admissions) < strictCount*int(simulated/strictWindow)/3 {
+		s.t.Errorf("%s admitted only %d under its window", in.name, len(admissions))
 	}
+}
+
+// countWithin counts the instants in the span that ends at until.
+func countWithin(instants []time.Time, span time.Duration, until time.Time) (n int) {
+	for _, instant := range instants {
+		if age := until.Sub(instant); age >= 0 && age < span {
+			n++
+		}
+	}
+	return n
 }
