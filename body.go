@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"unicode"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/dustin/go-humanize"
@@ -30,6 +31,8 @@ func parseMaxBody(text string) (int64, error) {
 	switch {
 	case err != nil || strings.Contains(text, ","): // 1,5MB would be read as 15
 		return 0, fmt.Errorf("%q is not a size: write one such as 64KiB or 1MB", text)
+	case strings.Contains(text, ".") && !strings.ContainsFunc(text, unicode.IsLetter):
+		return 0, fmt.Errorf("%s needs a unit, such as KiB or MB", text)
 	case n < 1 || n > highestMaxBody:
 		return 0, fmt.Errorf("%s is not between 1 byte and 1GiB", text)
 	}

@@ -118,6 +118,18 @@ func addIDFlag(cmd *cobra.Command, name *keyName) {
 	cmd.Flags().StringVar(&name.ID, "id", "", "The key's id, from a list or the log, in place of the key")
 }
 
+// addForFlag lets a command take a duration. It refuses a bare number at once, since the
+// unit of an unquoted `--for 2 weeks` would otherwise be taken for a part of the key.
+func addForFlag(cmd *cobra.Command, duration *string, usage string) {
+	cmd.Flags().Func("for", usage, func(text string) error {
+		if _, err := strconv.ParseFloat(text, 64); err == nil {
+			return errors.New("write the number and its unit with no space between them, such as 30m or 2weeks")
+		}
+		*duration = text
+		return nil
+	})
+}
+
 // bucketCommand returns the subcommand for an action that answers with a bucket.
 func (c *client) bucketCommand(action, short, example string) *cobra.Command {
 	var request bucketRequest
@@ -131,7 +143,7 @@ func (c *client) bucketCommand(action, short, example string) *cobra.Command {
 	addIDFlag(cmd, &request.keyName)
 	cmd.Flags().StringVar((*string)(&request.Limit), "limit", "", "The key's own limit under override, such as 1000/m")
 	if action == "ban" {
-		cmd.Flags().StringVar(&request.For, "for", "", "How long the ban lasts, such as 1h (required)")
+		addForFlag(cmd, &request.For, "How long the ban lasts, such as 1h (required)")
 		_ = cmd.MarkFlagRequired("for") // fails only for an unknown flag
 	}
 	if action == "grant" {

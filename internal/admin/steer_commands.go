@@ -25,7 +25,7 @@ func (c *client) setCommand() *cobra.Command {
 	}
 	addIDFlag(cmd, &request.keyName)
 	cmd.Flags().StringVar((*string)(&request.Limit), "limit", "", "A limit such as 1000/m, a bare count, unlimited, or 0 (required)")
-	cmd.Flags().StringVar(&request.For, "for", "", "How long the rule lasts, such as 1h, if not until it is unset")
+	addForFlag(cmd, &request.For, "How long the rule lasts, such as 1h, if not until it is unset")
 	cmd.Flags().StringVar(&request.Note, "note", "", "Why, for whoever lists the rules")
 	_ = cmd.MarkFlagRequired("limit") // fails only for an unknown flag
 	return cmd
@@ -79,7 +79,7 @@ func (c *client) disableCommand() *cobra.Command {
 			return show(c, cmd.OutOrStdout(), zonePath(args[0], "disable"), caddyconfig.JSON(request, nil), printSwitch)
 		},
 	}
-	cmd.Flags().StringVar(&request.For, "for", "", "For how long, such as 30m, if not until it is enabled")
+	addForFlag(cmd, &request.For, "For how long, such as 30m, if not until it is enabled")
 	return cmd
 }
 

@@ -83,7 +83,7 @@ func (t *Reader) OverrideOf(r *http.Request) limiter.Terms {
 		t.warnings.Warn("override is not a limit, so the zone's own applies",
 			zap.String("placeholder", "{"+t.Override.Name+"}"),
 			zap.String("cause", quotedValue.ReplaceAllString(err.Error(), "the value")),
-			zap.String("fix", `give a count such as "1000", a rate such as "1000/m" or "1000/m burst 200" unless the zone is a quota, "unlimited", or "0"`))
+			zap.String("fix", `give a count such as "1000", or "unlimited", or "0"; a zone that is not a quota also takes a rate, such as "1000/m" or "1000/m burst 200"`))
 		return limiter.Terms{}
 	}
 	if t.overrideCount.Add(1)%maxOverrides == 0 {
