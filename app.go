@@ -107,7 +107,7 @@ func (a *App) Provision(ctx caddy.Context) (err error) {
 	return ctx.GetMetricsRegistry().Register(a.config.Collector())
 }
 
-// Start connects to Redis in the background, so it succeeds with Redis down.
+// Start connects to Redis, and in a new process waits briefly for the rules. It succeeds with Redis down.
 func (a *App) Start() error {
 	a.warnOfUnusedZones()
 	a.config.Start()

@@ -86,7 +86,7 @@ func TestTheSupportTicket(t *testing.T) {
 	expectFailure(t, f[0].admin, "Redis is not answering", "reset", "api", "203.0.113.9")
 	expectFailure(t, f[0].admin, "the zones are api", "top", "nope")
 	expectFailure(t, f[0].admin, `"for" not set`, "ban", "api", "203.0.113.9")
-	expectFailure(t, f[0].admin, "no space between them", "ban", "api", "203.0.113.9", "--for", "2", "weeks")
+	expectFailure(t, f[0].admin, "quote a time that has a space", "ban", "api", "203.0.113.9", "--for", "2", "weeks")
 	expectFailure(t, f[0].admin, "usage: caddy rate-limit top <zone>", "top")
 	expectFailure(t, f[0].admin, `unknown command "unblock"`, "unblock")
 	expectFailure(t, redis.Addr, "cannot reach Caddy at "+redis.Addr, "status")

@@ -79,7 +79,7 @@ func TestClearNeedsOneKeyAndAnAdmittedRequest(t *testing.T) {
 func TestClearEmptiesAWindowButNotAQuota(t *testing.T) {
 	simulate(t, func(t *testing.T, s *server, n *network, l *Limiter) {
 		for _, w := range []weather{fair, down} {
-			for want, limit := range map[int]tb.Limit{0: window(5, time.Hour), 4: quota("5/month")} {
+			for want, limit := range map[int]tb.Limit{0: window(5, time.Minute), 4: quota("5/month")} {
 				z := newZone(t, l, Policy{Name: fmt.Sprintf("login-%d-%d", w, want), Limit: limit, CountLater: true})
 				for range 3 {
 					admitted(t, z, 1)

@@ -123,7 +123,7 @@ func addIDFlag(cmd *cobra.Command, name *keyName) {
 func addForFlag(cmd *cobra.Command, duration *string, usage string) {
 	cmd.Flags().Func("for", usage, func(text string) error {
 		if _, err := strconv.ParseFloat(text, 64); err == nil {
-			return errors.New("write the number and its unit with no space between them, such as 30m or 2weeks")
+			return errors.New("give a unit, as in 30m, and quote a time that has a space, as in '2 weeks'")
 		}
 		*duration = text
 		return nil

@@ -379,7 +379,11 @@ func TestANewInstanceStopsWaitingOnceAFrozenRedisIsDown(t *testing.T) {
 	in := join(t, at(redis))
 	defer in.Close()
 	in.Join(*in.config.Load())
-	in.AwaitFirstPoll()
+	select {
+	case <-in.polled:
+	case <-time.After(firstPollWithin):
+		t.Fatal("the instance still waits")
+	}
 	if err := in.Behind(); !errors.Is(err, redisstore.ErrDown) {
 		t.Errorf("the instance serves after %v", err)
 	}
