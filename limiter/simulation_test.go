@@ -51,6 +51,8 @@ type simulation struct {
 	// finished has the permits of the requests that are over.
 	finished map[tb.Key]finish
 	sources  map[Source]int
+	// oldDoubts has, for each key, when a token in doubt was repaid just before it expired. The server's lock covers it.
+	oldDoubts map[tb.Key][]time.Time
 }
 
 type finish struct {
@@ -73,8 +75,12 @@ func newSimulation(t *testing.T, seed uint64) *simulation {
 	s := &simulation{
 		t: t, seed: seed, server: newServer(), ends: time.Now().Add(simulated),
 		receipts: map[string]float64{}, metered: map[string]float64{}, finished: map[tb.Key]finish{}, sources: map[Source]int{},
+		oldDoubts: map[tb.Key][]time.Time{},
 	}
 	t.Cleanup(s.server.Close)
+	if s.losesAnswers() {
+		s.server.watch(s.noteOldDoubts)
+	}
 	for i := range simInstances {
 		in := &simInstance{name: fmt.Sprint("instance ", i), network: s.newNetwork(uint64(i)), zones: map[string]*Zone{}, admissions: map[string][]time.Time{}}
 		in.Limiter = open(t, in.network)
@@ -339,21 +345,31 @@ func (s *simulation) checkLimit(in *simInstance) {
 
 // checkWindow fails if, in any span, the instance admitted more on its own key than the window's count.
 //
-// A take whose answer was lost may have run for a request that was refused. Nobody can tell
-// it from a later one that was admitted, whose place it then frees early. So each allows one
-// more in a window, until that later one has expired too.
+// After lost answers, the server can have a token that is not in the instance's floor: a take
+// for a request that was refused, or doubt that is about to expire. Nobody can tell it from a
+// later one that was admitted, whose place it frees early. So each such token allows one more
+// in a window, until that later one has expired too.
 func (s *simulation) checkWindow(in *simInstance) {
-	admissions := in.admissions["strict"]
-	lostTakes := s.server.lostTakes[tb.Key{Zone: "strict", ID: in.zones["strict"].ID(in.name)}]
+	admissions, key := in.admissions["strict"], tb.Key{Zone: "strict", ID: in.zones["strict"].ID(in.name)}
 	for _, until := range admissions {
 		// An admission is seen up to a timeout after the store made it.
 		admitted := countWithin(admissions, strictWindow-simTimeout, until)
-		if lost := countWithin(lostTakes, 2*strictWindow, until); admitted > strictCount+lost {
-			s.t.Errorf("%s admitted %d in one window, with %d takes lost", in.name, admitted, lost)
+		lost, old := countWithin(s.server.lostTakes[key], 2*strictWindow, until), countWithin(s.oldDoubts[key], strictWindow, until)
+		if admitted > strictCount+lost+old {
+			s.t.Errorf("%s admitted %d in one window, with %d takes lost and %d old doubts", in.name, admitted, lost, old)
 		}
 	}
 	if len(admissions) < strictCount*int(simulated/strictWindow)/3 {
 		s.t.Errorf("%s admitted only %d under its window", in.name, len(admissions))
+	}
+}
+
+// noteOldDoubts notes the doubt in op that would soon expire from the zone "strict".
+func (s *simulation) noteOldDoubts(op tb.Op) {
+	for _, p := range op.Parts() {
+		if p.Doubt > 0 && time.Since(time.UnixMicro(p.Stamp)) > strictWindow-2*simTimeout {
+			s.oldDoubts[op.Key] = append(s.oldDoubts[op.Key], time.Now())
+		}
 	}
 }
 

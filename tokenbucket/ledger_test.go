@@ -102,3 +102,16 @@ func TestUseThatExpiresOnTheWayLetsNoDoubtBeRepaidTwice(t *testing.T) {
 		})
 	}
 }
+
+func TestATokenThatIsInDoubtTwiceLowersTheFloorOnce(t *testing.T) {
+	onFakeTime(t, 10, func(t *testing.T, m *tb.Memory) {
+		op := storetest.Window("a", 10, time.Minute)
+		_, expiring := takeInDoubt(t, m, op)
+		time.Sleep(59500 * time.Millisecond)
+		stamp, recent := takeInDoubt(t, m, op)
+		repay := m.Repayment(op, tb.Unreported{Debt: expiring.Plus(expiring).Plus(recent), Lag: time.Second})
+		if got := repay.Parts()[0]; got != (tb.Part{Stamp: stamp, Doubt: 3, Floor: 3}) {
+			t.Errorf("got %+v", got)
+		}
+	})
+}

@@ -130,8 +130,9 @@ func (f *frame) partsOf(unreported Unreported, local Ledger) (parts []Part) {
 	debt, expiring := unreported.Debt.dated.get(), 0.0
 	if f.period == nil && len(debt.doubt) > 0 {
 		soon := f.first + unreported.Lag.Microseconds() + f.limit.grain()
-		expiring = debt.doubt.between(f.first, soon).sum()
-		for _, e := range local.Used.between(f.first, soon) {
+		oldest := local.Used.between(f.first, soon)
+		expiring = min(debt.doubt.between(f.first, soon).sum(), oldest.sum()) // a token can be in doubt twice
+		for _, e := range oldest {
 			if certain := e.Tokens - debt.doubt.between(e.Stamp, e.Stamp).sum(); certain > 0 {
 				parts = append(parts, Part{Stamp: e.Stamp, Floor: certain})
 			}
