@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -59,14 +60,36 @@ func (z *Zone) NoteBan(id tokenbucket.ID, left time.Duration, started bool, desc
 	return isFirst
 }
 
-func (z *Zone) notedBans() (bans []Ban) {
+// eachNote calls visit with each note, while it holds the note's shard.
+func (z *Zone) eachNote(visit func(Ban)) {
 	for i := range z.shards {
 		s := &z.shards[i]
 		s.mu.RLock()
-		bans = slices.AppendSeq(bans, maps.Values(s.bans))
+		for _, b := range s.bans {
+			visit(b)
+		}
 		s.mu.RUnlock()
 	}
-	return bans
+}
+
+// firstNotes returns the n notes that end first, of those that end at or after a Unix millisecond.
+// It holds only 2n at a time, since to sort all notes for each page would take seconds.
+func (z *Zone) firstNotes(from int64, n int) (first []Ban) {
+	byEnd := func(a, b Ban) int {
+		return cmp.Or(cmp.Compare(a.Until.UnixMilli(), b.Until.UnixMilli()), slices.Compare(a.ID[:], b.ID[:]))
+	}
+	until := int64(math.MaxInt64)
+	z.eachNote(func(b Ban) {
+		if end := b.Until.UnixMilli(); end >= from && end <= until {
+			first = append(first, b)
+		}
+		if len(first) == 2*n {
+			slices.SortFunc(first, byEnd)
+			first, until = first[:n], first[n-1].Until.UnixMilli()
+		}
+	})
+	slices.SortFunc(first, byEnd)
+	return first[:min(n, len(first))]
 }
 
 // dropBans drops the notes that are unwanted.
@@ -108,8 +131,10 @@ func (z *Zone) publishBans() (err error) {
 	if store == nil {
 		return nil
 	}
+	var notes []Ban
+	z.eachNote(func(b Ban) { notes = append(notes, b) })
 	published := map[Ban]bool{}
-	for page := range slices.Chunk(z.notedBans(), pageSize) {
+	for page := range slices.Chunk(notes, pageSize) {
 		var postings []posting
 		for _, b := range page {
 			postings = append(postings, posting{b.ID.String() + " " + b.Key, max(0, b.Until.Sub(store.Now()))})
@@ -165,13 +190,9 @@ func (z *Zone) readBans(from int64, skip int) ([]item, error) {
 		}
 		return board{store}.read(bansName+z.name, from, skip)
 	}
-	bans := slices.DeleteFunc(z.notedBans(), func(b Ban) bool { return b.Until.UnixMilli() < from })
-	slices.SortFunc(bans, func(a, b Ban) int {
-		return cmp.Or(cmp.Compare(a.Until.UnixMilli(), b.Until.UnixMilli()), slices.Compare(a.ID[:], b.ID[:]))
-	})
-	bans = bans[min(skip, len(bans)):]
+	bans := z.firstNotes(from, min(skip, maxBanNotes)+pageSize)
 	var items []item
-	for _, b := range bans[:min(pageSize, len(bans))] {
+	for _, b := range bans[min(skip, len(bans)):] {
 		items = append(items, item{b.ID.String() + " " + b.Key, b.Until.UnixMilli()})
 	}
 	return items, nil
