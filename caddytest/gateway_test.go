@@ -53,7 +53,7 @@ func TestTheLLMGateway(t *testing.T) {
 		f[0].callModel(chat, bearer("parallel")).expect(http.StatusTooManyRequests).expectBody("in progress at once").expectRemaining("tokens", 52000)
 
 		// Nor does a call that the zone on the address refuses.
-		f[0].reload(strings.NewReplacer("60000/m", "60000/3650d", "rate 100/s", "rate 1/3650d").Replace(config))
+		f[0].reload(strings.NewReplacer("60000/m", "60000/3650d", "rate 100/s", "rate 1/365d").Replace(config))
 		f[0].get("/v1/models", bearer("flooder")) // takes the address's last token, if it has one
 		for range 2 {
 			refused := f[0].callModel(chat, bearer("flooder")).expect(429)
