@@ -61,8 +61,9 @@ func TestNoRequestFailsWithoutRedis(t *testing.T) {
 				}
 				return r
 			}).expect(t, want)
-			if waited != outage.waiters || f[0].metric("caddy_rate_limit_redis_up") != 0 || f[0].metric("caddy_rate_limit_redis_errors_total") == 0 {
-				t.Errorf("%d requests waited, want %d: %v", waited, outage.waiters, f[0].series("caddy_rate_limit_redis"))
+			// The poll for rules can be one of the three attempts that mark the node as down.
+			if waited > outage.waiters || waited < outage.waiters-1 || f[0].metric("caddy_rate_limit_redis_up") != 0 || f[0].metric("caddy_rate_limit_redis_errors_total") == 0 {
+				t.Errorf("%d requests waited, want %d or one fewer: %v", waited, outage.waiters, f[0].series("caddy_rate_limit_redis"))
 			}
 			f[0].reload(config)
 			f[0].get("/").expect(429)
