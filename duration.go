@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"time"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/internal/syntax"
@@ -24,8 +25,12 @@ func (d *Duration) UnmarshalJSON(data []byte) error {
 		return err
 	}
 	parsed, err := syntax.ParseDuration(text)
+	if err != nil {
+		// Package json adds the field's name to this type of error, and to no other.
+		return &json.UnmarshalTypeError{Value: fmt.Sprintf("string (%v)", err), Type: reflect.TypeFor[Duration]()}
+	}
 	*d = Duration(parsed)
-	return err
+	return nil
 }
 
 // check returns an error that names option, unless d is from 1ms to ten years, or
