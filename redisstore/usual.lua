@@ -30,7 +30,7 @@ end
 
 -- number, from and length describe the period that the caller takes for the present one.
 local function takeFromQuota(value, now, times, cost, count, period, slack, number, from, length)
-  local STORED, MAX_COUNT, PERIODS_KEPT = '<Bdd', 999999999999999, 1.5
+  local STORED, MAX_COUNT, PERIODS_KEPT = '<Bdd', 999999999999999, 1.5 -- as in ledger.lua
   if now < from or now >= from + length then
     return
   end

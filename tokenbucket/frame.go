@@ -13,6 +13,9 @@ import (
 // window is cut into so many slices, and an event is dated at the end of its slice.
 const exactUpTo = 64
 
+// periodsKept is how long after a quota's period its use is kept, in periods: safely past the end of the next.
+const periodsKept = 1.5
+
 // A frame is a window or a quota at one instant. It says what stamps mean there.
 type frame struct {
 	limit Limit
@@ -163,14 +166,13 @@ func (f *frame) untilWithin(es Entries, cost, level float64) time.Duration {
 	return 0
 }
 
-// expiry returns the instant from which l need not be kept. For a quota, that is
-// safely after the end of the next period.
+// expiry returns the instant from which l need not be kept.
 func (f *frame) expiry(l Ledger) int64 {
 	switch {
 	case l.isEmpty():
 		return 0
 	case f.period != nil:
-		return f.period.End.UnixMicro() + f.limit.span()*3/2
+		return f.period.End.UnixMicro() + int64(float64(f.limit.span())*periodsKept)
 	default:
 		return l.Used[len(l.Used)-1].Stamp + f.limit.span()
 	}
