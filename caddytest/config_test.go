@@ -29,6 +29,8 @@ func validate(t *testing.T, config string) (messages string, ok bool) {
 	name := "Caddyfile"
 	if json.Valid([]byte(config)) {
 		name = "caddy.json"
+	} else if _, err := adapt(config); err != nil { // the command would end here, and is slow to start
+		return "error: " + caddysOwnWords.ReplaceAllString(err.Error(), "") + "\n", false
 	}
 	cmd := caddyCommand(t, "validate", "--config", name)
 	check(t, os.WriteFile(filepath.Join(cmd.Dir, name), []byte(config), 0o600))

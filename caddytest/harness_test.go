@@ -221,8 +221,23 @@ const (
 func (f fleet) expectNoFallback() {
 	f[0].t.Helper()
 	if fell, asked := f.decisions(byFallback), f.decisions(byRedis); fell != 0 || asked == 0 {
-		f[0].t.Errorf("%d decisions by the fallback, %d by Redis", fell, asked)
+		f[0].t.Errorf("%d decisions by the fallback, %d by Redis%s", fell, asked, f.troubles())
 	}
+}
+
+// troubles describes what each instance has had with Redis, to explain a failed test.
+// The status has a node's last problem before the log does.
+func (f fleet) troubles() string {
+	var text strings.Builder
+	for i, c := range f {
+		var status struct{ Nodes json.RawMessage }
+		check(c.t, json.Unmarshal([]byte(c.api(http.MethodGet, "/rate_limit/status", "").body), &status))
+		fmt.Fprintf(&text, "\ninstance %d: %s", i, status.Nodes)
+		for _, line := range c.logs(fallbackDecided) {
+			fmt.Fprintf(&text, "\n\t%d for %q", line.Count, line.Cause)
+		}
+	}
+	return text.String()
 }
 
 // expectNoOutage checks that nothing fell back, and that the log does not say otherwise.

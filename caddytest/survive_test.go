@@ -259,7 +259,7 @@ func (rd *round) checkEveryKeyExpires() {
 func (rd *round) checkWhatFellBack(after counters) {
 	fellBack := after.fellBack - rd.before.fellBack
 	if rd.fault.cause != "" && fellBack == 0 || rd.fault.mostOutages() == 0 && fellBack > 0 {
-		rd.t.Errorf("%d decisions by the fallback", fellBack)
+		rd.t.Errorf("%d decisions by the fallback%s", fellBack, rd.troubles())
 	}
 }
 
