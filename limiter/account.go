@@ -41,10 +41,11 @@ type account struct {
 	ban, unban bool
 	// poll asks for Redis's state, though nothing is owed.
 	poll bool
-	// refundIsLate says that Redis still counts tokens which it should have had back by now.
-	// lateReleases is the number of such permits. While there are any, its refusals are stale.
+	// refundIsLate says that Redis still counts tokens which it should have had back by refundDue.
+	// lateReleases are such permits. Both make its refusals stale: see [account.isStale].
 	refundIsLate bool
-	lateReleases int32
+	refundDue    time.Duration
+	lateReleases map[*lease]struct{}
 
 	// The account is in at most one of its shard's lines.
 	line       *line
@@ -93,6 +94,27 @@ func (a *account) reset() {
 func (a *account) hasUnreportedUse() bool {
 	all := a.debt.Plus(a.inFlight)
 	return a.ban || all.MayCharge() || all.Doubt() > 0
+}
+
+// markRefundLate notes that Redis should have had some tokens back by due.
+func (a *account) markRefundLate(due time.Duration) {
+	if !a.refundIsLate || due < a.refundDue {
+		a.refundIsLate, a.refundDue = true, due
+	}
+}
+
+// isStale reports whether Redis may have refused an op only for what it should have had back
+// when that op was sent. What fell due after that does not count, since it was rightly in use.
+func (a *account) isStale(kind tokenbucket.Kind, sent time.Duration) bool {
+	if !kind.OnPermits() {
+		return a.unban || a.refundIsLate && a.refundDue <= sent
+	}
+	for l := range a.lateReleases {
+		if l.releasedAt <= sent {
+			return true
+		}
+	}
+	return false
 }
 
 // owesBucket reports whether anything about the bucket can be sent now.

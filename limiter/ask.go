@@ -127,12 +127,10 @@ func (r *request) askExact() {
 	for _, i := range s.claims {
 		ex.add(r.claims[i].zone, &r.ops[i])
 	}
-	started := time.Now()
-	r.store.Send(s.ops, ex)
-	<-ex.done
+	ex.ask(r.store, s.ops)
 	// If the store had its answer in time and the wait was longer, this process lost the time.
 	// That does not count against the timeout.
-	waited := time.Since(started)
+	waited := time.Since(ex.sent)
 	if waited <= r.store.Timeout() || ex.incomplete.Load() {
 		r.waited += waited
 	}
@@ -175,9 +173,12 @@ func (r *request) fallBack() {
 		r.limiter.outbox.abandon(c.question)
 		c.source, c.charged, r.results[i] = FromFallback, 0, tokenbucket.Result{}
 		switch fallback := c.zone.policy.Fallback; {
+		case c.question.counted:
+			r.takeCounted(i)
 		case isOverload(cause):
 		case fallback == FallbackAllow && isQuota(r.ops[i].Limit) && isCharge(r.ops[i].Kind):
-			r.admitAndCount(i)
+			r.limiter.outbox.admitAndCount(c.question)
+			r.takeCounted(i)
 		case fallback == FallbackAllow:
 			c.state = uncounted
 		case fallback == FallbackDeny:
@@ -198,15 +199,12 @@ func (r *request) fallBack() {
 	}
 }
 
-// admitAndCount admits claim i and charges it, whatever is left. FallbackAllow does so in a
-// quota, whose use someone bills by. It needs the key's shard of the outbox.
-func (r *request) admitAndCount(i int) {
+// takeCounted records the fallback's decision on claim i, which its question holds.
+func (r *request) takeCounted(i int) {
 	c := &r.claims[i]
-	add := r.ops[i]
-	add.Kind, add.Cost = tokenbucket.Add, took(&add, tokenbucket.Result{Verdict: tokenbucket.Granted})
-	r.results[i], c.unmetered = doHere(r.limiter.buckets, add), true
+	r.results[i] = c.question.result
+	c.unmetered = c.unmetered || c.zone.policy.Fallback == FallbackAllow
 	r.record(i, FromFallback)
-	r.limiter.outbox.oweFallback(c.question, r.results[i])
 }
 
 // isOverload reports whether Redis went unasked through no fault of its own. That

@@ -15,7 +15,7 @@ func (r *request) shipLater(a *account) {
 	case a.zone.policy.Eventual:
 		o.review(a)
 	case !r.isUp(a):
-		a.delayed, a.refundIsLate = true, a.debt.IsRefund()
+		a.delayed, a.refundIsLate, a.refundDue = true, a.debt.IsRefund(), a.since
 		o.review(a)
 	default:
 		if s := o.ship(a); s != nil {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
@@ -14,6 +15,7 @@ import (
 type exchange struct {
 	outbox    *outbox
 	questions []question
+	sent      time.Time
 
 	// waiting counts the questions that are neither reported nor overdue. The last one signals done.
 	waiting atomic.Int32
@@ -33,6 +35,8 @@ type question struct {
 	// overdue says that the request no longer waits, and abandoned that it has
 	// been decided without this answer.
 	overdue, abandoned bool
+	// counted says that the fallback has decided the op by itself, and result is its decision.
+	counted bool
 	// owed says that the fallback has put the cost of an op in flight into the outbox.
 	owed bool
 	// stale says that Redis refused while it still counted what it was due to get back.
@@ -53,6 +57,13 @@ func (r *request) newExchange() *exchange {
 func (ex *exchange) add(z *Zone, op *tokenbucket.Op) {
 	ex.questions = append(ex.questions, question{zone: z, op: *op})
 	ex.waiting.Add(1)
+}
+
+// ask sends the questions' ops, and waits until each is reported or overdue.
+func (ex *exchange) ask(store tokenbucket.Remote, ops []tokenbucket.Op) {
+	ex.sent = time.Now()
+	store.Send(ops, ex)
+	<-ex.done
 }
 
 // Overdue implements tokenbucket.Receiver.
@@ -76,12 +87,15 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 	case q.abandoned:
 		ex.outbox.takeLateReport(q, report)
 	case report.Fate == tokenbucket.Answered:
-		ex.outbox.takeAnswer(q, report)
+		ex.outbox.takeAnswer(q, ex.sent, report)
 		if q.stale {
 			ex.incomplete.Store(true)
 		}
 	default:
 		q.cause = report.Cause
+		if report.Fate == tokenbucket.Unknown {
+			ex.outbox.decideLost(q)
+		}
 		ex.incomplete.Store(true)
 	}
 	awaited := !q.overdue

@@ -223,6 +223,7 @@ func TestWhatIsOwedGoesToTheKindThatItWasUsedUnder(t *testing.T) {
 }
 
 func TestAWindowsWholeDebtIsOneOpAndFewAreInFlight(t *testing.T) {
+	t.Parallel()
 	simulate(t, func(t *testing.T, s *server, n *network, l *Limiter) {
 		z := newZone(t, l, Policy{Name: "a", Limit: window(60, time.Hour)})
 		n.set(down)

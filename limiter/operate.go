@@ -129,8 +129,7 @@ func (z *Zone) applyWithoutFallback(ops []tokenbucket.Op) ([]tokenbucket.Result,
 		ex.add(z, &ops[i])
 		o.flush(store, z, ops[i].Key.ID)
 	}
-	store.Send(ops, ex)
-	<-ex.done
+	ex.ask(store, ops)
 
 	locked := o.lock(ops)
 	defer o.unlock(locked)

@@ -19,11 +19,12 @@ type lease struct {
 	timer  *time.Timer // nil if the permit was never kept
 
 	// inRedis says that Redis may have the permit.
-	inRedis    bool
-	released   bool
-	releasedAt time.Duration // on the outbox's clock
-	// late says that the lease counts in its account's lateReleases.
-	late bool
+	inRedis  bool
+	released bool
+	// releasedAt is when its request ended, on the outbox's clock.
+	releasedAt time.Duration
+	// repeated says that the release was queued a second time, because the first was slow.
+	repeated bool
 }
 
 // op returns the op that makes a store agree with the lease.
@@ -56,13 +57,14 @@ func (a *account) settlePermit(l *lease, sent tokenbucket.Kind, answered bool) {
 
 // setLate says whether l's release should have reached Redis by now.
 func (a *account) setLate(l *lease, late bool) {
-	switch {
-	case late && !l.late:
-		a.lateReleases++
-	case !late && l.late:
-		a.lateReleases--
+	if !late {
+		delete(a.lateReleases, l)
+		return
 	}
-	l.late = late
+	if a.lateReleases == nil {
+		a.lateReleases = map[*lease]struct{}{}
+	}
+	a.lateReleases[l] = struct{}{}
 }
 
 // leaseFor returns a lease on what claim i asked for. It needs the key's shard of the outbox.

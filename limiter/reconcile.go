@@ -1,6 +1,10 @@
 package limiter
 
-import "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+import (
+	"time"
+
+	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
+)
 
 // This file keeps a key's outbox and its view right, whatever becomes of a request's
 // op. Each function needs the key's shard of the outbox.
@@ -20,11 +24,12 @@ import "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 
 // takeAnswer brings the key's view up to date with an answer that its request will use.
 // It may change q's result, or mark it as stale.
-func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
+func (o *outbox) takeAnswer(q *question, sent time.Time, report tokenbucket.Report) {
 	op, verdict := &q.op, report.Result.Verdict
 	a := o.find(q.zone, op.Key.ID)
+	stale := verdict.Refused() && a != nil && a.isStale(op.Kind, sent.Sub(o.started))
 	if op.Kind.OnPermits() {
-		q.stale = verdict.Refused() && a != nil && a.lateReleases > 0
+		q.stale = stale
 		return
 	}
 	if op.Kind == tokenbucket.Ban {
@@ -44,7 +49,7 @@ func (o *outbox) takeAnswer(q *question, report tokenbucket.Report) {
 		o.remember(a, op, report)
 	case verdict == tokenbucket.Granted && isCharge(op.Kind) && a.hasUnreportedUse():
 		q.result = o.judgeAgain(a, op, report)
-	case verdict.Refused() && (a.refundIsLate || a.unban):
+	case stale:
 		q.stale = true
 		a.unban = a.unban || startedBan(op, report.Result)
 		o.remember(a, op, report)
@@ -61,13 +66,48 @@ func (o *outbox) judgeAgain(a *account, op *tokenbucket.Op, report tokenbucket.R
 	inRedis := took(op, report.Result)
 	doubtUsed := o.remember(a, op, report.Undone(op))
 	result := doHere(o.buckets, *op)
-	result.Stamp = report.Result.Stamp // the tokens are those that Redis took
+	o.redate(*op, result, report.Result.Stamp) // the tokens are those that Redis took
+	result.Stamp = report.Result.Stamp
 
 	here := took(op, result)
 	a.owe(stamped(op, result), here-inRedis, o.now())
 	a.debt.KeepDoubt(op, min(inRedis, doubtUsed), a.inFlight)
 	a.ban = a.ban || startedBan(op, result)
 	return result
+}
+
+// redate moves what op took here, by its result, to another date.
+func (o *outbox) redate(op tokenbucket.Op, result tokenbucket.Result, to int64) {
+	tokens := took(&op, result)
+	if tokens == 0 || to == result.Stamp {
+		return
+	}
+	op.Kind, op.Cost, op.Stamp = tokenbucket.Add, -tokens, result.Stamp
+	doHere(o.buckets, op)
+	op.Cost, op.Stamp = tokens, to
+	doHere(o.buckets, op)
+}
+
+// decideLost lets the fallback count a take whose answer is lost, without waiting for its
+// request. The key's next report may count it too, and the two must not be added up.
+func (o *outbox) decideLost(q *question) {
+	switch fallback := q.zone.policy.Fallback; {
+	case q.op.Kind != tokenbucket.Take:
+	case fallback == FallbackLocal:
+		q.result, q.counted = doHere(o.buckets, q.op), true
+		o.oweFallback(q, q.result)
+	case fallback == FallbackAllow && isQuota(q.op.Limit):
+		o.admitAndCount(q)
+	}
+}
+
+// admitAndCount admits q and charges it, whatever is left. FallbackAllow does so in a
+// quota, whose use someone bills by.
+func (o *outbox) admitAndCount(q *question) {
+	add := q.op
+	add.Kind, add.Cost = tokenbucket.Add, took(&add, tokenbucket.Result{Verdict: tokenbucket.Granted})
+	q.result, q.counted = doHere(o.buckets, add), true
+	o.oweFallback(q, q.result)
 }
 
 // abandon notes that q's request is being decided without Redis's answer.
@@ -106,7 +146,7 @@ func (o *outbox) takeLateReport(q *question, report tokenbucket.Report) {
 			a.touch(o.now())
 			a.debt.Refund(stamped(op, report.Result), tokens, report.Age)
 			a.debt.KeepDoubt(op, tokens, a.inFlight)
-			a.refundIsLate = true
+			a.markRefundLate(0) // these tokens were never rightly in use
 		}
 	}
 	o.review(a)
@@ -159,9 +199,14 @@ func (o *outbox) refundFallback(q *question) {
 // remember makes the view of a's key a report plus what Redis had yet to hear.
 // It returns how many tokens in doubt were needed to keep the view as used as it was.
 func (o *outbox) remember(a *account, op *tokenbucket.Op, report tokenbucket.Report) (doubtUsed float64) {
+	return o.rememberRepaid(a, op, report, tokenbucket.Debt{})
+}
+
+// rememberRepaid is remember for an op that has carried a debt.
+func (o *outbox) rememberRepaid(a *account, op *tokenbucket.Op, report tokenbucket.Report, repaid tokenbucket.Debt) (doubtUsed float64) {
 	if a.unban {
 		report.Result.BanLeft = 0
 	}
 	a.refill(o.now())
-	return o.buckets.Remember(op, report, tokenbucket.Unreported{Debt: a.debt.Plus(a.inFlight), Ban: a.ban, Lag: o.lag()})
+	return o.buckets.Remember(op, report, tokenbucket.Unreported{Debt: a.debt.Plus(a.inFlight), Sent: repaid, Ban: a.ban, Lag: o.lag()})
 }

@@ -8,60 +8,8 @@ import (
 	"time"
 
 	"github.com/caddy-redis-ratelimit/ratelimit/internal/testbed"
-	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
 	tb "github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
-
-// A scripted is a network on which a test decides the fate of some calls.
-type scripted struct {
-	*network
-	rules sync.Map // from the tb.Kind of a call's first op to a func(*simCall)
-}
-
-// on gives calls that start with this kind of op to rule, until off.
-func (n *scripted) on(kind tb.Kind, rule func(*simCall)) { n.rules.Store(kind, rule) }
-func (n *scripted) off(kind tb.Kind)                     { n.rules.Delete(kind) }
-
-func (n *scripted) Send(ops []tb.Op, receiver tb.Receiver) {
-	rule, found := n.rules.Load(ops[0].Kind)
-	if !found {
-		n.network.Send(ops, receiver)
-		return
-	}
-	c := newSimCall(receiver, 0)
-	c.ops = slices.Clone(ops)
-	rule.(func(*simCall))(c)
-}
-
-// answer runs a call, and reports its results.
-func (n *scripted) answer(c *simCall) {
-	var results []tb.Result
-	c.ran = time.Now()
-	results, c.ledgers = n.server.runWithLedgers(c.ops)
-	c.report(tb.Answered, results, nil)
-}
-
-// delayNext makes the next call of this kind overdue at once. It runs when run is called.
-func (n *scripted) delayNext(kind tb.Kind) (run func()) {
-	delayed := make(chan *simCall, 1)
-	n.on(kind, func(c *simCall) {
-		n.off(kind)
-		delayed <- c
-		c.overdue()
-	})
-	return func() { n.answer(<-delayed) }
-}
-
-func turnAway(c *simCall) { c.report(tb.NotSent, nil, redisstore.ErrBusy) }
-
-// script is simulate, with a zone on a scripted network.
-func script(t *testing.T, p Policy, test func(t *testing.T, s *server, n *scripted, z *Zone)) {
-	t.Helper()
-	simulate(t, func(t *testing.T, s *server, n *network, _ *Limiter) {
-		store := &scripted{network: n}
-		test(t, s, store, newZone(t, open(t, store), p))
-	})
-}
 
 func TestAResetVoidsWhatCouldNotBeSentAheadOfIt(t *testing.T) {
 	script(t, Policy{Name: "a", Limit: limit("10/d"), Ban: time.Hour}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
@@ -77,41 +25,98 @@ func TestAResetVoidsWhatCouldNotBeSentAheadOfIt(t *testing.T) {
 	})
 }
 
-func TestAClientIsNotRefusedForARefundThatWasNotSent(t *testing.T) {
-	script(t, Policy{Name: "a", Limit: limit("1/d")}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
+func TestALostTakeIsChargedOnceThoughAReportComesBeforeTheFallback(t *testing.T) {
+	for _, p := range []Policy{
+		{Name: "a", Limit: limit("3/d")}, {Name: "a", Limit: window(3, time.Hour)},
+		{Name: "a", Limit: quota("3/day")}, {Name: "a", Limit: quota("3/day"), Fallback: FallbackAllow},
+	} {
+		script(t, p, func(t *testing.T, s *server, n *scripted, z *Zone) {
+			n.loseNext(func() { expect(t, z.Allow(t.Context(), alice), NoObjection, FromRedis, 1) })
+			d := z.Allow(t.Context(), alice)
+			time.Sleep(time.Second)
+			if limited := d.Limit != (tb.Limit{}); !d.OK || d.Source != FromFallback || limited == (p.Fallback == FallbackAllow) {
+				t.Errorf("%v: got %+v", p.Limit, d)
+			}
+			if used := s.used(z, alice); used != 2 || z.limiter.Stats().Outbox != 0 {
+				t.Errorf("%v: %d used, and %+v", p.Limit, used, z.limiter.Stats())
+			}
+		})
+	}
+}
+
+// viewOf returns the entries of alice's window, as the instance sees them.
+func viewOf(z *Zone) tb.Entries {
+	return z.limiter.buckets.Ledger(new(z.opFor(z.ID(alice), Terms{}))).Used
+}
+
+func TestAWindowNoLongerThanTheTimeoutHoldsWhileRedisIsFrozen(t *testing.T) {
+	script(t, Policy{Name: "a", Limit: window(2, simTimeout)}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
+		n.set(frozen)
+		var got atomic.Int64
+		var clients sync.WaitGroup
+		for range 10 {
+			clients.Go(func() { got.Add(int64(admitted(t, z, 1))) })
+		}
+		clients.Wait()
+		if got.Load() != 2 {
+			t.Errorf("%d admitted", got.Load())
+		}
+	})
+}
+
+// The view dates a lost take up to a timeout later than Redis. Once Redis has dropped
+// that take, a floor that still counted it would have the next one repaid twice.
+func TestDoubtThatWasRepaidStaysOutOfLaterFloorsUntilTheViewIsReplaced(t *testing.T) {
+	for _, firstRepayment := range []string{"in flight", "answered late", "answered"} {
+		script(t, Policy{Name: "a", Limit: window(5, time.Minute)}, func(t *testing.T, s *server, n *scripted, z *Zone) {
+			n.on(tb.Take, func(c *simCall) {
+				s.run(c.ops)
+				time.AfterFunc(simTimeout/2, func() { c.report(tb.Unknown, nil, errLost) })
+			})
+			hold := n.stallNext
+			if firstRepayment == "answered late" {
+				hold = n.delayNext
+			}
+			answer := hold(tb.Repay)
+			admitted(t, z, 1)
+			time.Sleep(time.Minute - simTimeout*3/4)
+			admitted(t, z, 1) // Redis drops the first meanwhile
+			if firstRepayment == "in flight" {
+				defer answer()
+			} else {
+				answer()
+			}
+			if state, err := z.Inspect(z.ID(alice), tb.Limit{}); err != nil || state.Used != 1 {
+				t.Errorf("%s: %+v, %v", firstRepayment, state, err)
+			}
+		})
+	}
+}
+
+func TestAReportThatFollowsALostTakeStillReplacesTheView(t *testing.T) {
+	policy := Policy{Name: "a", Limit: limit("3/d"), Ban: time.Hour}
+	script(t, policy, func(t *testing.T, s *server, n *scripted, z *Zone) {
+		admitted(t, newZone(t, open(t, newNetwork(s, 1)), policy), 4)
+		n.loseNext(func() { expect(t, z.Allow(t.Context(), alice), Banned, FromRedis, 0) })
+		admitted(t, z, 1)
+		n.set(down)
+		if got := admitted(t, z, 1); got != 0 {
+			t.Error("the ban is forgotten")
+		}
+	})
+}
+
+func TestATakeThatIsJudgedAgainKeepsRedissDate(t *testing.T) {
+	script(t, Policy{Name: "a", Limit: window(2, time.Minute)}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
 		n.on(tb.Repay, turnAway)
-		r, _ := begin(t.Context(), z)
-		r.SetCost(z, 0)
-		r.Finish()
-		expect(t, z.Allow(t.Context(), alice), NoObjection, FromFallback, 0)
-	})
-}
-
-func TestAClientIsNotRefusedForAReleaseThatIsOverdue(t *testing.T) {
-	script(t, Policy{Name: "a", MaxConcurrent: 1}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
-		n.delayNext(tb.Release)
+		n.set(down)
+		admitted(t, z, 1)
+		want := append(viewOf(z), tb.Entry{Stamp: time.Now().Add(simLatency).UnixMicro(), Tokens: 1})
+		n.set(slowAnswer)
+		time.AfterFunc(simTimeout/2, func() { n.set(fair) })
 		expect(t, z.Allow(t.Context(), alice), NoObjection, FromRedis, 0)
-		if d := z.Allow(t.Context(), alice); !d.OK {
-			t.Errorf("got %+v", d)
-		}
-	})
-}
-
-func TestAPermitThatIsGrantedAfterItsReleaseRefusesNobodyAndIsFreed(t *testing.T) {
-	script(t, Policy{Name: "a", MaxConcurrent: 1}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
-		grant := n.delayNext(tb.CheckBan) // which comes before the Acquire
-		expect(t, z.Allow(t.Context(), alice), NoObjection, FromFallback, 0)
-		time.Sleep(time.Second)
-
-		n.on(tb.Release, func(c *simCall) { time.AfterFunc(simTimeout/2, func() { n.answer(c) }) })
-		grant()
-		time.Sleep(time.Millisecond)
-		if d := z.Allow(t.Context(), alice); !d.OK {
-			t.Errorf("got %+v", d)
-		}
-		time.Sleep(time.Second)
-		if state, err := z.Inspect(z.ID(alice), tb.Limit{}); err != nil || state.InFlight != 0 {
-			t.Errorf("got %+v, %v", state, err)
+		if got := viewOf(z); !slices.Equal(got, want) {
+			t.Errorf("got %v, want %v", got, want)
 		}
 	})
 }

@@ -77,7 +77,7 @@ func (s *shipment) takeBucket(view tokenbucket.Result) {
 	}
 	op := a.op(tokenbucket.Peek)
 	if !a.debt.IsZero() || a.ban {
-		op = s.outbox.buckets.Repayment(op, tokenbucket.Unreported{Debt: a.debt, Lag: s.outbox.lag()})
+		op = s.outbox.buckets.Repayment(op, tokenbucket.Unreported{Debt: a.debt, Sent: a.inFlight, Lag: s.outbox.lag()})
 		op.Age = s.outbox.now() - a.since
 	}
 	if a.ban {
@@ -103,6 +103,9 @@ func (s *shipment) Overdue(int, error) {
 	shard.mu.Lock()
 	defer shard.mu.Unlock()
 	s.overdue, s.account.delayed = true, true
+	if s.debt.IsRefund() {
+		s.account.markRefundLate(s.since)
+	}
 	for _, l := range s.leases {
 		s.account.setLate(l, l.released)
 	}
@@ -112,17 +115,24 @@ func (s *shipment) Overdue(int, error) {
 // markLate marks the refund and the releases in s as late, if none of s is reported yet.
 // It is for a request that has stopped waiting for s. The client's next op may reach Redis
 // first, since a store can send an op again behind later ones, and its refusal would be stale.
+// A release is harmless to repeat, so that op carries it once more.
 func (s *shipment) markLate() {
-	a := s.account
-	shard := s.outbox.shardOf(a.id)
+	o, a := s.outbox, s.account
+	shard := o.shardOf(a.id)
 	shard.mu.Lock()
 	defer shard.mu.Unlock()
 	if s.unreported < len(s.ops) {
 		return
 	}
-	a.refundIsLate = a.refundIsLate || a.inFlight.IsRefund()
+	if s.debt.IsRefund() {
+		a.markRefundLate(o.now())
+	}
 	for _, l := range s.leases {
-		a.setLate(l, l.released)
+		if _, late := a.lateReleases[l]; l.released && !late && !l.repeated {
+			l.releasedAt, l.repeated = o.now(), true
+			a.setLate(l, true)
+			a.addPermit(l)
+		}
 	}
 }
 
@@ -165,23 +175,36 @@ func (s *shipment) Receive(i int, report tokenbucket.Report) {
 func (s *shipment) settleDebt(op *tokenbucket.Op, report tokenbucket.Report) {
 	o, a := s.outbox, s.account
 	a.inFlight = a.inFlight.Minus(s.debt)
-	if report.Fate == tokenbucket.Answered {
-		a.ban = a.ban && op.Ban == 0
-		a.refundIsLate = a.refundIsLate && a.debt.IsRefund()
-		if !s.overdue { // nobody knows when a late answer was true
-			o.remember(a, op, report)
-		}
+	switch report.Fate {
+	case tokenbucket.NotSent:
+		s.takeBack(s.debt)
+		return
+	case tokenbucket.Unknown:
+		s.takeBack(s.debt.InDoubt())
 		return
 	}
-
-	back := s.debt
-	if report.Fate == tokenbucket.Unknown {
-		back = back.InDoubt()
+	a.ban = a.ban && op.Ban == 0
+	a.refundIsLate = a.refundIsLate && a.debt.IsRefund()
+	if !s.overdue {
+		o.rememberRepaid(a, op, report, s.debt)
+		return
 	}
+	// Nobody knows when a late answer was true, so the view stays as it is. It may then date
+	// a token in doubt later than Redis does, which no floor must take for certain.
+	if doubt := s.debt.DatedDoubt(); !doubt.IsZero() {
+		s.takeBack(doubt)
+	}
+}
+
+// takeBack returns some of the shipment's debt to its account, to be sent again.
+func (s *shipment) takeBack(back tokenbucket.Debt) {
+	o, a := s.outbox, s.account
 	a.touch(o.now())
 	a.debt, a.delayed = a.debt.Plus(back), true
-	a.refundIsLate = a.refundIsLate || back.IsRefund()
 	a.since = min(a.since, s.since)
+	if back.IsRefund() {
+		a.markRefundLate(s.since)
+	}
 }
 
 // arrive calls s.arrived, the first time only.

@@ -29,8 +29,10 @@ const (
 // TestSimulation runs a fleet through random outages, freezes, late and lost
 // answers, overload and reloads, and checks every promise of the outbox.
 func TestSimulation(t *testing.T) {
+	t.Parallel()
 	for seed := range *seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			t.Parallel()
 			synctest.Test(t, func(t *testing.T) { newSimulation(t, seed).run() })
 		})
 	}
@@ -143,9 +145,14 @@ func (s *simulation) run() {
 	repeat(func(random *rand.Rand) {
 		s.politeRequest(random, s.fleet[random.IntN(simInstances)].zones["polite"], "roaming")
 	})
-	repeat(func(random *rand.Rand) {
-		s.politeRequest(random, s.fleet[random.IntN(simInstances)].zones["polite-window"], "roaming")
-	})
+	// These use one instance, two or all, and each meets the drain's rounds at another moment.
+	for client := range 6 {
+		stagger := sync.OnceFunc(func() { time.Sleep(time.Duration(client) * roundEvery / 6) })
+		repeat(func(random *rand.Rand) {
+			stagger()
+			s.politeRequest(random, s.fleet[random.IntN(1+client%simInstances)].zones["polite-window"], fmt.Sprint("client ", client))
+		})
+	}
 	repeat(func(*rand.Rand) { s.checkPermits() })
 	actors.Wait()
 

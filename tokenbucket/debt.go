@@ -79,7 +79,7 @@ func (d *Debt) KeepDoubt(op *Op, tokens float64, inFlight Debt) {
 	case !op.Limit.HasLedger():
 		d.AddDoubt(op, min(tokens, inFlight.doubt))
 	case tokens > 0:
-		d.dated = d.dated.plus(datedDebt{doubt: inFlight.dated.get().doubt}.orNil(), 1)
+		*d = d.Plus(inFlight.DatedDoubt())
 	}
 }
 
@@ -103,6 +103,9 @@ func (d Debt) InDoubt() Debt {
 	doubt := &datedDebt{doubt: dated.doubt}
 	return Debt{doubt: max(0, d.tokens+d.doubt), dated: doubt.plus(&datedDebt{doubt: dated.tokens}, 1)}
 }
+
+// DatedDoubt returns the part of d that is in doubt in a window or a quota.
+func (d Debt) DatedDoubt() Debt { return Debt{dated: datedDebt{doubt: d.dated.get().doubt}.orNil()} }
 
 // Plus returns the sum of two debts.
 func (d Debt) Plus(other Debt) Debt {

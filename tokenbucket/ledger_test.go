@@ -103,6 +103,19 @@ func TestUseThatExpiresOnTheWayLetsNoDoubtBeRepaidTwice(t *testing.T) {
 	}
 }
 
+func TestDoubtThatWasSentApartLowersTheFloorAndIsNotRepaid(t *testing.T) {
+	onFakeTime(t, 10, func(t *testing.T, m *tb.Memory) {
+		op := storetest.Window("a", 10, time.Minute)
+		_, sent := takeInDoubt(t, m, op)
+		time.Sleep(59500 * time.Millisecond)
+		stamp, debt := takeInDoubt(t, m, op)
+		repay := m.Repayment(op, tb.Unreported{Debt: debt, Sent: sent, Lag: time.Second})
+		if got := repay.Parts(); !slices.Equal(got, []tb.Part{{Stamp: stamp, Doubt: 3, Floor: 3}}) {
+			t.Errorf("got %+v", got)
+		}
+	})
+}
+
 func TestATokenThatIsInDoubtTwiceLowersTheFloorOnce(t *testing.T) {
 	onFakeTime(t, 10, func(t *testing.T, m *tb.Memory) {
 		op := storetest.Window("a", 10, time.Minute)

@@ -130,10 +130,10 @@ func (f *frame) partsOf(unreported Unreported, local Ledger) (parts []Part) {
 	debt, expiring := unreported.Debt.dated.get(), 0.0
 	if f.period == nil && len(debt.doubt) > 0 {
 		soon := f.first + unreported.Lag.Microseconds() + f.limit.grain()
-		oldest := local.Used.between(f.first, soon)
-		expiring = min(debt.doubt.between(f.first, soon).sum(), oldest.sum()) // a token can be in doubt twice
+		oldest, doubt := local.Used.between(f.first, soon), unreported.Debt.Plus(unreported.Sent).dated.get().doubt
+		expiring = min(doubt.between(f.first, soon).sum(), oldest.sum()) // a token can be in doubt twice
 		for _, e := range oldest {
-			if certain := e.Tokens - debt.doubt.between(e.Stamp, e.Stamp).sum(); certain > 0 {
+			if certain := e.Tokens - doubt.between(e.Stamp, e.Stamp).sum(); certain > 0 {
 				parts = append(parts, Part{Stamp: e.Stamp, Floor: certain})
 			}
 		}

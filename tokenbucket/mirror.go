@@ -25,6 +25,9 @@ const (
 // Unreported is what a remote store had yet to hear about a key when it answered.
 type Unreported struct {
 	Debt Debt
+	// Sent is a debt that has gone to the remote store apart from Debt. It is not repaid
+	// again, but what was in doubt in it is no surer than before.
+	Sent Debt
 	// Ban says that the remote store had not heard of the key's ban in this one.
 	Ban bool
 	// Lag is how much earlier than this store the remote one may have dated the same request.
