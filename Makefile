@@ -19,9 +19,11 @@ FUZZ ?= 30s
 
 # One package at a time, so that the tests which judge by the clock have the machine to themselves.
 TEST := go test -race -count=1 -p 1 -parallel 4
+# The race detector would make each package wait a second before it exits.
+export GORACE := atexit_sleep_ms=0
 XCADDY_BUILD = $(XCADDY) build $$(go list -m -f '{{.Version}}' github.com/caddyserver/caddy/v2) --with $(MODULE)@v0.0.0=$(TOOLS)/clone
 
-.PHONY: help build run demo test test-servers test-monitoring test-openai test-proxies test-xcaddy lint lint-workflow soak fuzz bench prerequisites
+.PHONY: help build run demo test test-faults test-servers test-monitoring test-openai test-proxies test-xcaddy lint lint-workflow soak fuzz bench prerequisites
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -37,7 +39,10 @@ demo: build ## Show three instances sharing a limit, and losing Redis
 	go run ./examples/fleet
 
 test: prerequisites ## Run the tests, on real Redis and Caddy; fetches Redis, twemproxy and wrk if they are missing
-	$(TEST) ./...
+	$(TEST) -skip TestFaults ./...
+
+test-faults: prerequisites ## Break Redis, the network and Caddy under load, on every topology
+	$(TEST) -run TestFaults ./caddytest
 
 test-servers: prerequisites $(SERVERS) ## Run the store's tests on Redis 6.2, Redis 8 and Valkey; needs micromamba
 	for server in $(SERVERS); do $$server --version && REDIS_SERVER=$$server $(TEST) ./redisstore || exit 1; done
