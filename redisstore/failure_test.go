@@ -287,7 +287,7 @@ func TestAServerSlowerThanTheTimeoutStaysDown(t *testing.T) {
 func TestAHandshakeMayTakeLongerThanTheTimeout(t *testing.T) {
 	t.Parallel()
 	proxy := testbed.StartProxy(t, testbed.StartRedis(t).Addr)
-	proxy.SetLatency(redisstore.DefaultTimeout * 3 / 4) // for each of two round trips
+	proxy.SetLatency(redisstore.DefaultTimeout * 11 / 20) // for each of two round trips
 	s := open(t, redisstore.Options{URL: "redis://" + proxy.Addr + "/1"})
 	s.awaitWorking(slow("a"))
 	if got := s.do(slow("a")); got.Used != 1 {

@@ -179,6 +179,8 @@ func snapshot(t *testing.T, redis *testbed.Redis) (restore func()) {
 		saved[key] = redis.Client.Dump(t.Context(), key).Val()
 	}
 	return func() {
+		// Instances know Redis's clock only to within a timeout. A real failover takes longer than that.
+		time.Sleep(redisstore.DefaultTimeout)
 		redis.Do("flushall")
 		for key, value := range saved {
 			redis.Client.Restore(t.Context(), key, 0, value)
