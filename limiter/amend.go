@@ -57,7 +57,10 @@ func (r *request) giveBack() {
 		case op.Kind == tokenbucket.Acquire:
 			r.dropPermit(i)
 		case c.charged > 0 && c.source == FromFallback:
+			shard := r.limiter.outbox.shardOf(op.Key.ID)
+			shard.mu.Lock()
 			r.refundFallback(i)
+			shard.mu.Unlock()
 		case c.charged > 0:
 			r.chargeUpTo(i, 0)
 		}
@@ -140,16 +143,6 @@ func (r *request) banIfSpent(i int) bool {
 		r.results[i].Standing, r.results[i].BanLeft = result.Standing, result.BanLeft
 	}
 	return startedBan(&next, result)
-}
-
-// refundFallback gives back what the fallback took for claim i.
-func (r *request) refundFallback(i int) {
-	c, o := &r.claims[i], r.limiter.outbox
-	shard := o.shardOf(r.ops[i].Key.ID)
-	shard.mu.Lock()
-	defer shard.mu.Unlock()
-	r.addToView(i, new(r.correction(i, -c.charged)))
-	o.refundFallback(c.question)
 }
 
 // addToView applies a correction of claim i in this process, gives it a date if it

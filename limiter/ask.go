@@ -1,11 +1,9 @@
 package limiter
 
 import (
-	"errors"
 	"slices"
 	"time"
 
-	"github.com/caddy-redis-ratelimit/ratelimit/redisstore"
 	"github.com/caddy-redis-ratelimit/ratelimit/tokenbucket"
 )
 
@@ -127,6 +125,9 @@ func (r *request) askExact() {
 	for _, i := range s.claims {
 		ex.add(r.claims[i].zone, &r.ops[i])
 	}
+	for j, i := range s.claims {
+		r.claims[i].question = &ex.questions[j]
+	}
 	ex.ask(r.store, s.ops)
 	// If the store had its answer in time and the wait was longer, this process lost the time.
 	// That does not count against the timeout.
@@ -135,19 +136,12 @@ func (r *request) askExact() {
 		r.waited += waited
 	}
 
-	for j, i := range s.claims {
-		r.claims[i].question = &ex.questions[j]
-	}
 	if !ex.incomplete.Load() {
 		r.takeAnswers()
 		return
 	}
+	ex.conclude()
 	r.exchange = nil // late answers may still come to this one
-	locked := r.limiter.outbox.lock(s.ops)
-	defer r.limiter.outbox.unlock(locked)
-	ex.discardStaleAnswers()
-	r.takeAnswers()
-	r.fallBack()
 }
 
 // takeAnswers records the answers that Redis has given by now.
@@ -158,59 +152,6 @@ func (r *request) takeAnswers() {
 			r.record(i, FromRedis)
 		}
 	}
-}
-
-// fallBack decides the claims that Redis has not answered. It needs their keys'
-// shards of the outbox, which keeps late answers out meanwhile.
-func (r *request) fallBack() {
-	var cause error
-	for i := range r.claims {
-		c := &r.claims[i]
-		if c.state != undecided {
-			continue
-		}
-		cause = c.question.cause
-		r.limiter.outbox.abandon(c.question)
-		c.source, c.charged, r.results[i] = FromFallback, 0, tokenbucket.Result{}
-		switch fallback := c.zone.policy.Fallback; {
-		case c.question.counted:
-			r.takeCounted(i)
-		case isOverload(cause):
-		case fallback == FallbackAllow && isQuota(r.ops[i].Limit) && isCharge(r.ops[i].Kind):
-			r.limiter.outbox.admitAndCount(c.question)
-			r.takeCounted(i)
-		case fallback == FallbackAllow:
-			c.state = uncounted
-		case fallback == FallbackDeny:
-			c.state = denied
-		}
-	}
-	if cause == nil {
-		return
-	}
-	r.limiter.fallbacks.Add(cause)
-
-	local := r.pick(func(i int) bool { return r.claims[i].state == undecided })
-	applyHere(r.limiter.buckets, local.ops, local.results)
-	for j, i := range local.claims {
-		r.results[i] = local.results[j]
-		r.record(i, FromFallback)
-		r.limiter.outbox.oweFallback(r.claims[i].question, r.results[i])
-	}
-}
-
-// takeCounted records the fallback's decision on claim i, which its question holds.
-func (r *request) takeCounted(i int) {
-	c := &r.claims[i]
-	r.results[i] = c.question.result
-	c.unmetered = c.unmetered || c.zone.policy.Fallback == FallbackAllow
-	r.record(i, FromFallback)
-}
-
-// isOverload reports whether Redis went unasked through no fault of its own. That
-// may be an attack, so it is neither let through nor held against other clients.
-func isOverload(cause error) bool {
-	return errors.Is(cause, redisstore.ErrBusy) || errors.Is(cause, redisstore.ErrClosed)
 }
 
 // A subset is some of a request's ops, side by side as a store takes them.

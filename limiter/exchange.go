@@ -3,6 +3,7 @@ package limiter
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,6 +23,10 @@ type exchange struct {
 	done    chan struct{}
 	// incomplete says that some question has had no usable answer in time.
 	incomplete atomic.Bool
+
+	// request is nil for an operator's command, which has no fallback. It may be used only within concluded.
+	request   *request
+	concluded sync.Once
 }
 
 // A question is one op of an exchange. Once sent, it is under its key's shard of the outbox.
@@ -35,8 +40,6 @@ type question struct {
 	// overdue says that the request no longer waits, and abandoned that it has
 	// been decided without this answer.
 	overdue, abandoned bool
-	// counted says that the fallback has decided the op by itself, and result is its decision.
-	counted bool
 	// owed says that the fallback has put the cost of an op in flight into the outbox.
 	owed bool
 	// stale says that Redis refused while it still counted what it was due to get back.
@@ -48,7 +51,7 @@ type question struct {
 // newExchange returns the request's exchange, empty.
 func (r *request) newExchange() *exchange {
 	if r.exchange == nil {
-		r.exchange = &exchange{done: make(chan struct{}, 1)}
+		r.exchange = &exchange{request: r, done: make(chan struct{}, 1)}
 	}
 	r.exchange.outbox, r.exchange.questions = r.limiter.outbox, r.exchange.questions[:0]
 	return r.exchange
@@ -93,9 +96,6 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 		}
 	default:
 		q.cause = report.Cause
-		if report.Fate == tokenbucket.Unknown {
-			ex.outbox.decideLost(q)
-		}
 		ex.incomplete.Store(true)
 	}
 	awaited := !q.overdue
@@ -103,7 +103,16 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 	if awaited {
 		ex.stopWaiting()
 	}
+	// The key's next report may count a take whose answer is lost. If the fallback counted it
+	// after that report, the two would add up. So this does not wait for the request's goroutine.
+	if report.Fate == tokenbucket.Unknown && ex.request != nil && ex.waiting.Load() == 0 {
+		ex.conclude()
+	}
 }
+
+// conclude decides the request of an incomplete exchange, once no question is awaited.
+// Only the first call does so, and a later one waits for it.
+func (ex *exchange) conclude() { ex.concluded.Do(ex.request.decideIncomplete) }
 
 // errStale is the cause given for a stale refusal. It counts as an overload, since the link
 // could not bring the outbox in time.

@@ -21,7 +21,7 @@ type lease struct {
 	// inRedis says that Redis may have the permit.
 	inRedis  bool
 	released bool
-	// releasedAt is when its request ended, on the outbox's clock.
+	// releasedAt is when its request ended, or stopped waiting for the release. It is on the outbox's clock.
 	releasedAt time.Duration
 	// repeated says that the release was queued a second time, because the first was slow.
 	repeated bool
@@ -47,6 +47,11 @@ func (a *account) addPermit(l *lease) {
 // settlePermit handles the report on an op that told Redis of l. The state is sent again if
 // the op failed, or was a Hold that may have run after its Release. A repeat is harmless.
 func (a *account) settlePermit(l *lease, sent tokenbucket.Kind, answered bool) {
+	if sent == tokenbucket.Hold {
+		l.inRedis = true
+	} else if answered {
+		l.inRedis = false
+	}
 	if answered && (sent == tokenbucket.Release || !l.released) {
 		a.setLate(l, false)
 		return
@@ -55,9 +60,10 @@ func (a *account) settlePermit(l *lease, sent tokenbucket.Kind, answered bool) {
 	a.setLate(l, l.released)
 }
 
-// setLate says whether l's release should have reached Redis by now.
+// setLate says whether l's release should have reached Redis by now. It is never late once
+// Redis has confirmed it, whatever becomes of a repeat.
 func (a *account) setLate(l *lease, late bool) {
-	if !late {
+	if !late || !l.inRedis {
 		delete(a.lateReleases, l)
 		return
 	}

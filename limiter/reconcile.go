@@ -88,28 +88,6 @@ func (o *outbox) redate(op tokenbucket.Op, result tokenbucket.Result, to int64) 
 	doHere(o.buckets, op)
 }
 
-// decideLost lets the fallback count a take whose answer is lost, without waiting for its
-// request. The key's next report may count it too, and the two must not be added up.
-func (o *outbox) decideLost(q *question) {
-	switch fallback := q.zone.policy.Fallback; {
-	case q.op.Kind != tokenbucket.Take:
-	case fallback == FallbackLocal:
-		q.result, q.counted = doHere(o.buckets, q.op), true
-		o.oweFallback(q, q.result)
-	case fallback == FallbackAllow && isQuota(q.op.Limit):
-		o.admitAndCount(q)
-	}
-}
-
-// admitAndCount admits q and charges it, whatever is left. FallbackAllow does so in a
-// quota, whose use someone bills by.
-func (o *outbox) admitAndCount(q *question) {
-	add := q.op
-	add.Kind, add.Cost = tokenbucket.Add, took(&add, tokenbucket.Result{Verdict: tokenbucket.Granted})
-	q.result, q.counted = doHere(o.buckets, add), true
-	o.oweFallback(q, q.result)
-}
-
 // abandon notes that q's request is being decided without Redis's answer.
 func (o *outbox) abandon(q *question) {
 	q.abandoned = true
@@ -127,6 +105,7 @@ func (o *outbox) takeLateReport(q *question, report tokenbucket.Report) {
 	if op.Kind.OnPermits() {
 		// The release may have overtaken this op, on the way to another store.
 		if l := q.lease; l != nil && l.released && report.Fate != tokenbucket.NotSent {
+			l.inRedis = true
 			a := o.owePermit(l)
 			a.setLate(l, true)
 			o.review(a)

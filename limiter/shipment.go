@@ -57,7 +57,7 @@ func (o *outbox) ship(a *account) *shipment {
 	for l := range a.permits {
 		s.leases = append(s.leases, l)
 		s.ops = append(s.ops, l.op())
-		l.inRedis = true
+		l.inRedis = l.inRedis || !l.released
 	}
 	a.permits = nil
 	if a.owesBucket() {

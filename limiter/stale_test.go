@@ -152,3 +152,36 @@ func TestAPermitThatIsGrantedAfterItsReleaseRefusesNobodyAndIsFreed(t *testing.T
 		}
 	})
 }
+
+func TestAConfirmedReleaseIsNotLateWhenItsRepeatFails(t *testing.T) {
+	policy := Policy{Name: "a", MaxConcurrent: 1}
+	for _, repeat := range []string{"turned away", "overdue"} {
+		script(t, policy, func(t *testing.T, s *server, n *scripted, z *Zone) {
+			confirm := n.stallNext(tb.Release)
+			admitted(t, z, 1)
+			if repeat == "overdue" {
+				defer n.delayNext(tb.Release)()
+			} else {
+				n.on(tb.Release, turnAway)
+				defer n.off(tb.Release)
+			}
+			confirm()
+			elsewhere, _ := begin(t.Context(), newZone(t, open(t, newNetwork(s, 1)), policy))
+			defer elsewhere.Finish()
+			expect(t, z.Allow(t.Context(), alice), NoPermit, FromRedis, 0)
+		})
+	}
+}
+
+func TestAConfirmedReleaseIsLateAgainIfARenewalRunsAfterIt(t *testing.T) {
+	script(t, Policy{Name: "a", MaxConcurrent: 1}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
+		renew := n.stallNext(tb.Hold)
+		r, _ := begin(t.Context(), z)
+		time.Sleep(renewEvery + time.Second)
+		r.Finish()
+		n.on(tb.Release, turnAway)
+		defer n.off(tb.Release)
+		renew()
+		expect(t, z.Allow(t.Context(), alice), NoObjection, FromFallback, 0)
+	})
+}
