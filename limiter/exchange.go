@@ -22,7 +22,8 @@ type exchange struct {
 	waiting atomic.Int32
 	done    chan struct{}
 	// incomplete says that some question has had no usable answer in time.
-	incomplete atomic.Bool
+	// lost says that one's answer will never come, though Redis may have run it.
+	incomplete, lost atomic.Bool
 
 	// request is nil for an operator's command, which has no fallback. It may be used only within concluded.
 	request   *request
@@ -97,15 +98,23 @@ func (ex *exchange) Receive(i int, report tokenbucket.Report) {
 	default:
 		q.cause = report.Cause
 		ex.incomplete.Store(true)
+		if report.Fate == tokenbucket.Unknown {
+			ex.lost.Store(true)
+		}
 	}
 	awaited := !q.overdue
 	shard.mu.Unlock()
 	if awaited {
 		ex.stopWaiting()
+	} else if ex.waiting.Load() == 0 {
+		ex.concludeIfLost()
 	}
-	// The key's next report may count a take whose answer is lost. If the fallback counted it
-	// after that report, the two would add up. So this does not wait for the request's goroutine.
-	if report.Fate == tokenbucket.Unknown && ex.request != nil && ex.waiting.Load() == 0 {
+}
+
+// concludeIfLost decides a request with a lost answer here, without waiting for its goroutine.
+// The key's next report may count the lost take. If the fallback came after that, it would count it again.
+func (ex *exchange) concludeIfLost() {
+	if ex.lost.Load() && ex.request != nil {
 		ex.conclude()
 	}
 }
@@ -134,6 +143,7 @@ func (ex *exchange) discardStaleAnswers() {
 // stopWaiting counts one question off, and signals done after the last.
 func (ex *exchange) stopWaiting() {
 	if ex.waiting.Add(-1) == 0 {
+		ex.concludeIfLost()
 		ex.done <- struct{}{}
 	}
 }

@@ -22,7 +22,11 @@ func (r *request) decideIncomplete() {
 		return
 	}
 	for i := range r.claims {
-		if c := &r.claims[i]; c.source == FromFallback && c.charged > 0 {
+		switch c, op := &r.claims[i], &r.ops[i]; {
+		case c.source != FromFallback || c.state != granted:
+		case op.Kind == tokenbucket.Acquire: // giveBack tells Redis
+			doHere(r.limiter.buckets, tokenbucket.Op{Kind: tokenbucket.Release, Key: op.Key, Holder: op.Holder})
+		case c.charged > 0:
 			r.refundFallback(i)
 		}
 	}

@@ -118,3 +118,17 @@ func TestAnEventualRefusalDoesNotWaitForOtherZones(t *testing.T) {
 		}
 	})
 }
+
+func TestTheFallbackChargesNothingForARequestWithNoPlaceToWait(t *testing.T) {
+	script(t, Policy{Name: "a", Limit: limit("1/m"), Delay: time.Hour}, func(t *testing.T, s *server, n *scripted, z *Zone) {
+		n.set(down)
+		admitted(t, z, 1)
+		z.waiting.Store(maxWaitingPerZone)
+		expect(t, z.Allow(t.Context(), alice), TooEarly, FromFallback, 0)
+		n.set(fair)
+		time.Sleep(time.Second)
+		if used := s.used(z, alice); used != 1 {
+			t.Errorf("%d used", used)
+		}
+	})
+}

@@ -25,6 +25,9 @@ type lease struct {
 	releasedAt time.Duration
 	// repeated says that the release was queued a second time, because the first was slow.
 	repeated bool
+	// confirmed says that Redis has answered a release. overtaken says that a Hold or
+	// the Acquire may have run after a release, so that no such answer is proof.
+	confirmed, overtaken bool
 }
 
 // op returns the op that makes a store agree with the lease.
@@ -46,11 +49,13 @@ func (a *account) addPermit(l *lease) {
 
 // settlePermit handles the report on an op that told Redis of l. The state is sent again if
 // the op failed, or was a Hold that may have run after its Release. A repeat is harmless.
-func (a *account) settlePermit(l *lease, sent tokenbucket.Kind, answered bool) {
-	if sent == tokenbucket.Hold {
-		l.inRedis = true
-	} else if answered {
-		l.inRedis = false
+func (a *account) settlePermit(l *lease, sent tokenbucket.Kind, fate tokenbucket.Fate) {
+	answered := fate == tokenbucket.Answered
+	switch {
+	case sent == tokenbucket.Release && answered:
+		l.confirmed = true
+	case sent == tokenbucket.Hold && l.released && fate != tokenbucket.NotSent:
+		l.overtaken = true
 	}
 	if answered && (sent == tokenbucket.Release || !l.released) {
 		a.setLate(l, false)
@@ -60,10 +65,10 @@ func (a *account) settlePermit(l *lease, sent tokenbucket.Kind, answered bool) {
 	a.setLate(l, l.released)
 }
 
-// setLate says whether l's release should have reached Redis by now. It is never late once
-// Redis has confirmed it, whatever becomes of a repeat.
+// setLate says whether l's release should have reached Redis by now. One that Redis
+// has confirmed is not late, whatever becomes of a repeat.
 func (a *account) setLate(l *lease, late bool) {
-	if !late || !l.inRedis {
+	if !late || l.confirmed && !l.overtaken {
 		delete(a.lateReleases, l)
 		return
 	}

@@ -105,7 +105,7 @@ func (o *outbox) takeLateReport(q *question, report tokenbucket.Report) {
 	if op.Kind.OnPermits() {
 		// The release may have overtaken this op, on the way to another store.
 		if l := q.lease; l != nil && l.released && report.Fate != tokenbucket.NotSent {
-			l.inRedis = true
+			l.overtaken = true
 			a := o.owePermit(l)
 			a.setLate(l, true)
 			o.review(a)

@@ -57,7 +57,7 @@ func (o *outbox) ship(a *account) *shipment {
 	for l := range a.permits {
 		s.leases = append(s.leases, l)
 		s.ops = append(s.ops, l.op())
-		l.inRedis = l.inRedis || !l.released
+		l.inRedis = true
 	}
 	a.permits = nil
 	if a.owesBucket() {
@@ -148,7 +148,7 @@ func (s *shipment) Receive(i int, report tokenbucket.Report) {
 	op := &s.ops[i]
 	switch {
 	case op.Kind.OnPermits():
-		a.settlePermit(s.leases[i], op.Kind, answered)
+		a.settlePermit(s.leases[i], op.Kind, report.Fate)
 	case op.Kind == tokenbucket.Ban:
 		a.unban = a.unban && !answered
 	default:

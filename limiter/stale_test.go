@@ -173,15 +173,40 @@ func TestAConfirmedReleaseIsNotLateWhenItsRepeatFails(t *testing.T) {
 	}
 }
 
-func TestAConfirmedReleaseIsLateAgainIfARenewalRunsAfterIt(t *testing.T) {
-	script(t, Policy{Name: "a", MaxConcurrent: 1}, func(t *testing.T, _ *server, n *scripted, z *Zone) {
-		renew := n.stallNext(tb.Hold)
-		r, _ := begin(t.Context(), z)
-		time.Sleep(renewEvery + time.Second)
-		r.Finish()
-		n.on(tb.Release, turnAway)
-		defer n.off(tb.Release)
-		renew()
-		expect(t, z.Allow(t.Context(), alice), NoObjection, FromFallback, 0)
-	})
+// Two stores, as after a reload, can report a renewal and a release in any order.
+func TestAConfirmedReleaseIsLateAgainOnlyIfARenewalMayHaveRunAfterIt(t *testing.T) {
+	policy := Policy{Name: "a", MaxConcurrent: 1}
+	for _, renewal := range []string{"reported last", "reported first", "not sent"} {
+		script(t, policy, func(t *testing.T, s *server, n *scripted, z *Zone) {
+			calls := make(chan *simCall, 2)
+			n.on(tb.Hold, func(c *simCall) { calls <- c })
+			n.on(tb.Release, func(c *simCall) { calls <- c })
+			r, _ := begin(t.Context(), z)
+			time.Sleep(renewEvery + time.Second)
+			r.Finish()
+			n.on(tb.Release, turnAway)
+			defer n.off(tb.Release)
+
+			hold, release := <-calls, <-calls
+			reason, source := NoObjection, FromFallback
+			switch renewal {
+			case "reported last":
+				n.answer(release)
+				n.answer(hold)
+			case "reported first":
+				results, ledgers := s.runWithLedgers(release.ops)
+				n.answer(hold)
+				release.ledgers = ledgers
+				release.report(tb.Answered, results, nil)
+			case "not sent":
+				n.answer(release)
+				turnAway(hold)
+				elsewhere, _ := begin(t.Context(), newZone(t, open(t, newNetwork(s, 1)), policy))
+				defer elsewhere.Finish()
+				reason, source = NoPermit, FromRedis
+			}
+			time.Sleep(time.Second)
+			expect(t, z.Allow(t.Context(), alice), reason, source, 0)
+		})
+	}
 }
