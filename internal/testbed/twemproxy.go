@@ -20,8 +20,12 @@ func StartTwemproxy(t Owner, servers int, option string) string {
 	}
 	file := filepath.Join(t.TempDir(), "nutcracker.yml")
 	Check(t, os.WriteFile(file, []byte(strings.Join(lines, "")), 0o600))
-	Spawn(t, exec.Command("nutcracker", "-c", file, "-a", "127.0.0.1", "-s", Port(FreeAddr(t))))
+	// Debian's build logs to a folder that exists only if the package is installed.
+	p := Spawn(t, exec.Command("nutcracker", "-c", file, "-o", "/dev/stderr", "-a", "127.0.0.1", "-s", Port(FreeAddr(t))))
 	Eventually(t, "twemproxy listens", func() bool {
+		if p.Exited() {
+			t.Fatalf("twemproxy exited:\n%s", p.Output())
+		}
 		conn, err := net.Dial("tcp", addr)
 		return err == nil && conn.Close() == nil
 	})
