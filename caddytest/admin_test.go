@@ -92,6 +92,9 @@ func TestTheSupportTicket(t *testing.T) {
 	expectFailure(t, redis.Addr, "cannot reach Caddy at "+redis.Addr, "status")
 
 	inTurn(4, f[:1].getter("/", from("203.0.113.10")))
+	eventually(t, "a probe is refused", func() bool { // the first error can be a reset
+		return strings.Contains(f[0].api(http.MethodGet, "/rate_limit/status", "").body, "connection refused")
+	})
 	byConfig := caddyCommand(t, "rate-limit", "status")
 	check(t, os.WriteFile(filepath.Join(byConfig.Dir, "Caddyfile"), []byte("{\n\tadmin "+f[0].admin+"\n}\n"), 0o600))
 	output, _ := byConfig.CombinedOutput()
