@@ -78,6 +78,8 @@ func script(t *testing.T, p Policy, test func(t *testing.T, s *server, n *script
 	t.Helper()
 	simulate(t, func(t *testing.T, s *server, n *network, _ *Limiter) {
 		store := &scripted{network: n}
-		test(t, s, store, newZone(t, open(t, store), p))
+		z := newZone(t, open(t, store), p)
+		time.Sleep(time.Microsecond) // so that no timeout falls on the instant of the drain's round
+		test(t, s, store, z)
 	})
 }

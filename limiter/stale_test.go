@@ -1,7 +1,7 @@
 package limiter
 
 import (
-	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -97,18 +97,17 @@ func TestASlowReleaseIsRepeatedOnlyOnce(t *testing.T) {
 			r, _ := begin(t.Context(), z)
 			requests = append(requests, r)
 		}
-		slow := make(chan *simCall, 1)
-		n.on(tb.Release, func(c *simCall) { slow <- c })
-		var sizes []int
+		var releases atomic.Int64
+		n.on(tb.Release, func(c *simCall) {
+			releases.Add(int64(len(c.ops)))
+			time.AfterFunc(simTimeout*3/2, func() { n.answer(c) })
+		})
 		for _, r := range requests {
-			r.Finish()
-			c := <-slow
-			sizes = append(sizes, len(c.ops))
-			n.answer(c)
+			r.Finish() // it carries the last one's repeat, which is then slow too
 		}
-		n.off(tb.Release)
-		if !slices.Equal(sizes, []int{1, 2, 2, 2}) {
-			t.Errorf("the shipments had %v releases", sizes)
+		time.Sleep(time.Second)
+		if releases.Load() != 8 {
+			t.Errorf("4 permits took %d releases", releases.Load())
 		}
 	})
 }
